@@ -1,0 +1,1 @@
+//! Traits and safe handles for host, GPU and disk memory.

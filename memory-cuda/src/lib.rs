@@ -1,0 +1,1 @@
+//! NVIDIA device, pinned and unified memory.

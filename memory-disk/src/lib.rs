@@ -1,0 +1,1 @@
+//! File-backed memory with direct I/O.

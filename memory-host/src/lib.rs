@@ -1,0 +1,1 @@
+//! Heap, mapped and huge-page host memory.

@@ -1,0 +1,1 @@
+//! Memory registration and transfers between processes through NIXL.

@@ -1,0 +1,1 @@
+//! NUMA topology, placement, migration and thread affinity.

@@ -1,0 +1,1 @@
+//! Internal Linux and CPU support for the memory crates.

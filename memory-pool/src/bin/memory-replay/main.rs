@@ -1,0 +1,2 @@
+//! Replays traces.
+fn main() {}

@@ -1,0 +1,1 @@
+//! AMD device, pinned and managed memory through HIP.

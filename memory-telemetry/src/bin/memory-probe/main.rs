@@ -1,0 +1,2 @@
+//! Shows memory.
+fn main() {}

@@ -1,0 +1,66 @@
+//! The project's tasks: `cargo xtask --help` lists them.
+
+mod bench;
+mod demo;
+mod features;
+mod fetch;
+mod shell;
+mod sim;
+mod test;
+mod test_abi;
+mod test_gpu;
+mod test_install;
+mod test_nixl;
+mod test_numa;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Builds, tests and measures the workspace.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run both replays on built-in input, in release mode
+    Demo,
+    /// Run every test that needs only Rust and a C linker
+    Test,
+    /// Check the feature matrix and the dependency edges
+    Features,
+    /// Run the GPU suite, on real GPUs if there are any and otherwise on the simulated driver
+    TestGpu(test_gpu::Args),
+    /// Run a command against the simulated driver
+    Sim(sim::Args),
+    /// Check our FFI and the simulated driver against the vendors' headers and libraries
+    TestAbi,
+    /// Run the NUMA, huge-page, cgroup and full-disk tests in a QEMU guest
+    TestNuma(test_numa::Args),
+    /// Transfer between two processes through real NIXL
+    TestNixl,
+    /// Use the crates from outside the checkout
+    TestInstall,
+    /// Measure this library beside its peers
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Demo => demo::run(),
+        Task::Test => test::run(),
+        Task::Features => features::run(),
+        Task::TestGpu(args) => test_gpu::run(&args),
+        Task::Sim(args) => sim::run(&args),
+        Task::TestAbi => test_abi::run(),
+        Task::TestNuma(args) => test_numa::run(&args),
+        Task::TestNixl => test_nixl::run(),
+        Task::TestInstall => test_install::run(),
+        Task::Bench(args) => bench::run(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
