@@ -1,1 +1,26 @@
-//! Internal Linux and CPU support for the memory crates.
+//! What the memory crates need from Linux and the CPU, written once.
+//!
+//! This crate is internal: any release may change any of it.
+//!
+//! ```
+//! let host = memory_os::HostCapacity::live();
+//! assert!(host.available <= host.total);
+//! ```
+
+pub mod asymmetric;
+mod capacity;
+mod copy;
+mod fork;
+pub mod gpu;
+mod nodes;
+mod pages;
+mod parallel;
+mod policy;
+pub mod sysfs;
+
+pub use capacity::{Cgroup, CgroupLimit, CgroupVersion, HostCapacity, MemInfo};
+pub use copy::{copy_raw, fill, fill_raw};
+pub use fork::ForkStamp;
+pub use nodes::{NodeTable, allowed_ids, memory_node_near_pci, nearest_node, pci_name};
+pub use pages::page_size;
+pub use policy::{Mbind, MovePages, NumaCalls, Policy};
