@@ -48,9 +48,19 @@ impl CgroupLimit {
 impl Cgroup {
     /// Finds the process's cgroup for `controller` (`memory`, `cpuset`) in the tree under `root`.
     pub fn find(root: &Path, controller: &str) -> Option<Self> {
-        let memberships = sysfs::text(root.join("proc/self/cgroup"))?;
-        let (version, path) = membership(&memberships, controller)?;
-        let path = Path::new(path);
+        let (version, path) = match sysfs::text(root.join("proc/self/cgroup")) {
+            Some(memberships) => membership(&memberships, controller)?,
+            // A capture may have only the older file, which covers this one controller.
+            None if controller == "cpuset" => {
+                let version = match mounts(root, CgroupVersion::V1, controller)[..] {
+                    [] => CgroupVersion::V2,
+                    _ => CgroupVersion::V1,
+                };
+                (version, sysfs::text(root.join("proc/self/cpuset"))?)
+            }
+            None => return None,
+        };
+        let path = Path::new(&path);
         let mounts = mounts(root, version, controller);
         let place = |mount: &Mount, inside: &Path| {
             let mount = under(root, &mount.point)?;
@@ -131,12 +141,14 @@ impl Cgroup {
 }
 
 /// A controller that is attached to a version 1 hierarchy is absent from the unified one.
-fn membership<'a>(text: &'a str, controller: &str) -> Option<(CgroupVersion, &'a str)> {
+fn membership(text: &str, controller: &str) -> Option<(CgroupVersion, String)> {
     let mut unified = None;
     for line in text.lines() {
         match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", path] => unified = Some((CgroupVersion::V2, path)),
-            [_, names, path] if lists(names, controller) => return Some((CgroupVersion::V1, path)),
+            [_, "", path] => unified = Some((CgroupVersion::V2, path.to_owned())),
+            [_, names, path] if lists(names, controller) => {
+                return Some((CgroupVersion::V1, path.to_owned()));
+            }
             _ => {}
         }
     }
