@@ -1,2 +1,47 @@
-//! Replays traces.
-fn main() {}
+//! Replays real workloads through the public pool and tiers.
+
+mod alloc;
+mod failure;
+mod lines;
+mod outcome;
+mod progress;
+mod trace;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Replays allocation traces through the pool, and a key-value cache through the tiers.
+#[derive(Parser)]
+#[command(name = "memory-replay", version, after_help = "\
+Exit status: 0 done; 1 failed allocations, corrupt data or an I/O error; \
+2 bad usage, bad input or an unavailable backend.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as JSON instead of a table
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Replay a trace of allocations through the pool
+    Alloc(alloc::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match &cli.command {
+        Command::Alloc(args) => alloc::run(args),
+    };
+    match outcome.and_then(|outcome| outcome.print(cli.json)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            // With standard error closed, the status is all that can be said.
+            let _ = writeln!(io::stderr(), "error: {failure}");
+            failure.status()
+        }
+    }
+}

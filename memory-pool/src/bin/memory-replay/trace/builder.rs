@@ -1,0 +1,113 @@
+//! Checks events as they are read, whatever their format, and gathers them into a trace.
+
+use std::collections::HashMap;
+
+use super::{Event, Trace, TracedBlock};
+use crate::failure::excerpt;
+
+const MAX_EVENTS: usize = 50_000_000;
+const MAX_BLOCK_BYTES: u64 = 1 << 44;
+const MAX_ID_BYTES: usize = 64;
+const MAX_LABELS: usize = 65_535;
+const MAX_LABEL_BYTES: usize = 4096;
+
+pub(super) struct Builder {
+    trace: Trace,
+    /// What the file's positions are called: "line" or "entry".
+    unit: &'static str,
+    /// The block of each live id, and where in the file it was allocated.
+    live: HashMap<Box<str>, (u32, u64)>,
+    labels: HashMap<String, u32>,
+    vacant_slots: Vec<u32>,
+    live_bytes: u64,
+}
+
+impl Builder {
+    pub(super) fn new(format: String, unit: &'static str) -> Self {
+        Self {
+            trace: Trace { format, labels: vec![String::new()], ..Trace::default() },
+            unit,
+            live: HashMap::new(),
+            labels: HashMap::new(),
+            vacant_slots: Vec::new(),
+            live_bytes: 0,
+        }
+    }
+
+    pub(super) fn allocate(&mut self, id: &str, bytes: u64, label: &str, position: u64) -> Result<(), String> {
+        if id.len() > MAX_ID_BYTES {
+            return Err(format!("id {} is longer than the limit of {MAX_ID_BYTES} bytes", excerpt(id)));
+        }
+        if bytes > MAX_BLOCK_BYTES {
+            return Err(format!("a block of {bytes} bytes is above the limit of {} TiB", MAX_BLOCK_BYTES >> 40));
+        }
+        if let Some((_, earlier)) = self.live.get(id) {
+            let (id, unit) = (excerpt(id), self.unit);
+            return Err(format!("id {id} is reused while still live (allocated at {unit} {earlier})"));
+        }
+        self.live_bytes = self.live_bytes.checked_add(bytes).ok_or("the live bytes overflow 64 bits")?;
+        let label = self.label(label);
+        // `MAX_EVENTS` keeps the counts of blocks and slots within 32 bits.
+        let block = self.trace.blocks.len() as u32;
+        self.push(Event { block, is_free: false })?;
+        let trace = &mut self.trace;
+        let slot = self.vacant_slots.pop().unwrap_or(trace.slots as u32);
+        trace.slots = trace.slots.max(slot as usize + 1);
+        trace.peak_live_bytes = trace.peak_live_bytes.max(self.live_bytes);
+        trace.ids += id;
+        trace.blocks.push(TracedBlock { bytes, slot, label, id_end: trace.ids.len() });
+        self.live.insert(id.into(), (block, position));
+        Ok(())
+    }
+
+    /// `bytes`, where the file repeats the size, must be that of the allocation.
+    pub(super) fn free(&mut self, id: &str, bytes: Option<u64>) -> Result<(), String> {
+        let Some((block, position)) = self.live.remove(id) else {
+            let was_live = (0..self.trace.blocks.len() as u32).any(|block| self.trace.id(block) == id);
+            let id = excerpt(id);
+            return Err(if was_live {
+                format!("double free of id {id}")
+            } else {
+                format!("free of unknown id {id}, which was never allocated")
+            });
+        };
+        let allocated = self.trace.blocks[block as usize];
+        if let Some(bytes) = bytes.filter(|&bytes| bytes != allocated.bytes) {
+            return Err(format!(
+                "id {} is freed with {bytes} bytes but was allocated with {} at {} {position}",
+                excerpt(id), allocated.bytes, self.unit
+            ));
+        }
+        self.live_bytes -= allocated.bytes;
+        self.vacant_slots.push(allocated.slot);
+        self.push(Event { block, is_free: true })
+    }
+
+    pub(super) fn finish(self) -> Trace {
+        self.trace
+    }
+
+    fn push(&mut self, event: Event) -> Result<(), String> {
+        if self.trace.events.len() == MAX_EVENTS {
+            return Err(format!("more than the limit of {MAX_EVENTS} events"));
+        }
+        self.trace.events.push(event);
+        Ok(())
+    }
+
+    /// Labels only name things in a report, so past their limits they are cut or left out rather
+    /// than making the trace unusable.
+    fn label(&mut self, text: &str) -> u32 {
+        let text = &text[..text.floor_char_boundary(MAX_LABEL_BYTES)];
+        if let Some(&index) = self.labels.get(text) {
+            return index;
+        }
+        if text.is_empty() || self.labels.len() == MAX_LABELS {
+            return 0;
+        }
+        let index = self.trace.labels.len() as u32;
+        self.trace.labels.push(text.to_owned());
+        self.labels.insert(text.to_owned(), index);
+        index
+    }
+}

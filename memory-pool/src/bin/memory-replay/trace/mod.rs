@@ -1,0 +1,73 @@
+//! Allocation traces: the three formats that are read, and the checked form that they all become.
+
+mod builder;
+mod number;
+mod pickle;
+mod pytorch;
+mod records;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use crate::failure::Failure;
+use crate::lines::{Lines, Source};
+
+/// A trace in which every free matches an earlier allocation.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Trace {
+    /// Which kind of file it came from.
+    pub(crate) format: String,
+    pub(crate) events: Vec<Event>,
+    /// One for each allocation, in order.
+    pub(crate) blocks: Vec<TracedBlock>,
+    /// The first is empty, and stands for no label.
+    pub(crate) labels: Vec<String>,
+    /// Most blocks live at once.
+    pub(crate) slots: usize,
+    pub(crate) peak_live_bytes: u64,
+    /// Every block's id, end to end.
+    ids: String,
+}
+
+/// An allocation or a free.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Event {
+    pub(crate) block: u32,
+    pub(crate) is_free: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TracedBlock {
+    pub(crate) bytes: u64,
+    /// A small index that no other block has while this one lives, so that a replay needs no map.
+    pub(crate) slot: u32,
+    pub(crate) label: u32,
+    id_end: usize,
+}
+
+impl Trace {
+    /// Reads whichever format the content shows. `device` chooses among a PyTorch snapshot's GPUs.
+    pub(crate) fn read(source: Source<'_>, device: Option<u32>) -> Result<Self, Failure> {
+        if pickle::is_pickle(&source.head) {
+            pickle::Pickle::decode(source.bytes)
+                .and_then(|pickle| pytorch::read(&pickle, device))
+                .map_err(|cause| Failure::input(format!("{}: {cause}", source.name)))
+        } else if device.is_some() {
+            let name = source.name;
+            Err(Failure::input(format!("--trace-device needs a PyTorch snapshot, and {name} is not one")))
+        } else {
+            table::read(Lines::new(source))
+        }
+    }
+
+    pub(crate) fn block(&self, event: Event) -> TracedBlock {
+        self.blocks[event.block as usize]
+    }
+
+    /// The id that the file gave to a block.
+    pub(crate) fn id(&self, block: u32) -> &str {
+        let block = block as usize;
+        let start = block.checked_sub(1).map_or(0, |previous| self.blocks[previous].id_end);
+        &self.ids[start..self.blocks[block].id_end]
+    }
+}

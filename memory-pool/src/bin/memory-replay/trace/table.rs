@@ -1,0 +1,155 @@
+//! The two CSV formats: this project's own, and the log of RMM's logging adaptor.
+
+use csv::StringRecord;
+
+use super::Trace;
+use super::builder::Builder;
+use super::number::byte_count;
+use super::records::{Records, dialect};
+use crate::failure::{Failure, excerpt};
+use crate::lines::Lines;
+
+/// How far down the header may be.
+const MAX_TITLE_LINES: u64 = 1000;
+const DELIMITERS: [u8; 4] = *b",;\t|";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Own,
+    Rmm,
+}
+
+impl Format {
+    /// The names of the columns that say what happened, to which block, and its size.
+    fn required_columns(self) -> [&'static str; 3] {
+        match self {
+            Self::Own => ["event", "id", "bytes"],
+            Self::Rmm => ["action", "pointer", "size"],
+        }
+    }
+}
+
+struct Header {
+    format: Format,
+    delimiter: u8,
+    required: [usize; 3],
+    label: Option<usize>,
+    columns: usize,
+}
+
+pub(super) fn read(mut lines: Lines<'_>) -> Result<Trace, Failure> {
+    let header = find_header(&mut lines)?;
+    let format = match header.format {
+        Format::Own => "CSV trace",
+        Format::Rmm => "RMM log",
+    };
+    let mut builder = Builder::new(format.into(), "line");
+    let mut records = Records::new(lines, header.delimiter);
+    let mut record = StringRecord::new();
+    while records.read(&mut record)? {
+        header
+            .check_width(&record, records.is_unterminated())
+            .and_then(|()| header.apply(&record, records.line(), &mut builder))
+            .map_err(|cause| records.failure(cause))?;
+    }
+    Ok(builder.finish())
+}
+
+fn find_header(lines: &mut Lines<'_>) -> Result<Header, Failure> {
+    let mut near_miss = None;
+    while lines.number() < MAX_TITLE_LINES {
+        let number = lines.number() + 1;
+        let Some(line) = lines.next_line()? else { break };
+        let line = line.trim_start_matches('#').to_lowercase();
+        for format in [Format::Own, Format::Rmm] {
+            let names = format.required_columns();
+            // Building a parser is slow next to reading a line, and most titles fail this.
+            if names.iter().filter(|name| line.contains(**name)).count() < 2 {
+                continue;
+            }
+            for delimiter in DELIMITERS {
+                let mut record = StringRecord::new();
+                if !dialect(delimiter).from_reader(line.as_bytes()).read_record(&mut record).unwrap_or(false) {
+                    continue;
+                }
+                let named = |name: &'static str| (0..record.len()).filter(|&i| clean(&record[i]) == name).collect::<Vec<_>>();
+                let found = names.map(named);
+                if let Some(i) = found.iter().position(Vec::is_empty) {
+                    if found.iter().filter(|columns| columns.is_empty()).count() == 1 {
+                        near_miss.get_or_insert((number, names[i]));
+                    }
+                } else if let Some(i) = found.iter().position(|columns| columns.len() > 1) {
+                    return Err(lines.failure(format!("two columns are named `{}`", names[i])));
+                } else {
+                    let (required, label) = (found.map(|columns| columns[0]), named("label").first().copied());
+                    return Ok(Header { format, delimiter, required, label, columns: record.len() });
+                }
+            }
+        }
+    }
+    Err(match near_miss {
+        Some((line, name)) => lines.failure_at(line, format!("the header has no `{name}` column")),
+        None if lines.number() == 0 => lines.failure("the file is empty"),
+        None => lines.failure_at(
+            1,
+            "no header: expected the columns `event,id,bytes`, an RMM log \
+             (`Thread,Time,Action,Pointer,Size,Stream`) or a PyTorch memory snapshot",
+        ),
+    })
+}
+
+/// A field without the padding around it. A quote after padding is not one to the CSV parser.
+fn clean(field: &str) -> &str {
+    let is_padding = |c: char| c.is_whitespace() || matches!(c, '"' | '\u{200b}' | '\u{1a}');
+    field.trim_matches(is_padding)
+}
+
+impl Header {
+    fn check_width(&self, record: &StringRecord, is_unterminated: bool) -> Result<(), String> {
+        let (found, expected) = (record.len(), self.columns);
+        let is_blank = |field| clean(field).is_empty();
+        // Some writers leave out empty fields at the end of a row, but they finish the line.
+        let lacks_fields = self.required.iter().any(|&column| column >= found)
+            || is_unterminated && (found < expected || is_blank(&record[self.required[2]]));
+        if lacks_fields && !record.iter().all(is_blank) {
+            let filled = record.iter().filter(|field| !is_blank(field)).count();
+            return Err(format!("truncated line: it has {filled} of the header's {expected} fields"));
+        }
+        if !record.iter().skip(expected).all(is_blank) {
+            return Err(format!("{found} fields, but the header has {expected}"));
+        }
+        Ok(())
+    }
+
+    fn apply(&self, record: &StringRecord, line: u64, builder: &mut Builder) -> Result<(), String> {
+        let fields = self.required.map(|column| record.get(column).map_or("", clean));
+        let names = self.format.required_columns();
+        // Logs that were joined end to end repeat their header.
+        let is_header = fields.iter().zip(names).all(|(field, name)| field.eq_ignore_ascii_case(name));
+        if is_header || record.iter().all(|field| clean(field).is_empty()) {
+            return Ok(());
+        }
+        let [event, id, size] = fields;
+        let is = |word: &str| event.eq_ignore_ascii_case(word);
+        let is_rmm = self.format == Format::Rmm;
+        // RMM logs refused and empty requests with a null pointer. Neither holds memory.
+        if is_rmm && (is("allocate failure") || matches!(id, "(nil)" | "0x0" | "0")) {
+            return Ok(());
+        }
+        let is_free = is("free") || is("deallocate");
+        if !is_free && !is("alloc") && !is("allocate") {
+            return Err(format!("unknown event {}: expected `alloc` or `free`", excerpt(event)));
+        }
+        if id.is_empty() {
+            return Err(format!("the {} is missing", names[1]));
+        }
+        let bytes = || byte_count(size, self.delimiter == b',');
+        if is_free {
+            let stated = if size.is_empty() { 0 } else { bytes()? };
+            builder.free(id, Some(stated).filter(|&stated| stated != 0 && !is_rmm))
+        } else {
+            let label = self.label.and_then(|column| record.get(column)).unwrap_or("");
+            builder.allocate(id, bytes()?, label, line)
+        }
+    }
+}
