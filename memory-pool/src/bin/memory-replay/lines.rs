@@ -28,9 +28,10 @@ impl<'a> Source<'a> {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| unreadable(&name, &error))?;
         match file.metadata() {
-            Ok(metadata) if metadata.is_file() => {
-                Self::new(&name, progress::bar("reading", metadata.len()).wrap_read(file))
-            }
+            Ok(metadata) if metadata.is_file() => Self::new(
+                &name,
+                progress::bar("reading", metadata.len()).wrap_read(file),
+            ),
             _ => Self::new(&name, file),
         }
     }
@@ -49,7 +50,11 @@ impl<'a> Source<'a> {
             return Err(Failure::input(format!("{name} is {packed}")));
         }
         let bytes = BufReader::with_capacity(64 << 10, Cursor::new(head.clone()).chain(reader));
-        Ok(Self { name: name.to_owned(), head, bytes: Box::new(bytes) })
+        Ok(Self {
+            name: name.to_owned(),
+            head,
+            bytes: Box::new(bytes),
+        })
     }
 }
 
@@ -78,7 +83,14 @@ impl<'a> Lines<'a> {
             _ => source.bytes,
         };
         let (raw, line) = Default::default();
-        Self { name: source.name, bytes, raw, line, number: 0, ending: None }
+        Self {
+            name: source.name,
+            bytes,
+            raw,
+            line,
+            number: 0,
+            ending: None,
+        }
     }
 
     /// The next line, blank or not, without its ending.
@@ -161,7 +173,9 @@ impl Read for Utf16<'_> {
         const ROOM: usize = 6;
         let mut filled = 0;
         while out.len() - filled >= ROOM {
-            let Some(first) = self.next_unit()? else { break };
+            let Some(first) = self.next_unit()? else {
+                break;
+            };
             let is_pair = (0xd800..0xdc00).contains(&first);
             let second = if is_pair { self.next_unit()? } else { None };
             for decoded in char::decode_utf16([Some(first), second].into_iter().flatten()) {

@@ -14,9 +14,13 @@ use clap::{Parser, Subcommand};
 
 /// Replays allocation traces through the pool, and a key-value cache through the tiers.
 #[derive(Parser)]
-#[command(name = "memory-replay", version, after_help = "\
+#[command(
+    name = "memory-replay",
+    version,
+    after_help = "\
 Exit status: 0 done; 1 failed allocations, corrupt data or an I/O error; \
-2 bad usage, bad input or an unavailable backend.")]
+2 bad usage, bad input or an unavailable backend."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -19,7 +19,11 @@ impl Outcome {
     /// `fields` is printed with `--json`, and `tables` without.
     pub(crate) fn new(fields: &impl Serialize, tables: Vec<Table>) -> Result<Self, Failure> {
         let json = serde_json::to_string_pretty(fields).map_err(Failure::run)?;
-        Ok(Self { json, tables, problem: None })
+        Ok(Self {
+            json,
+            tables,
+            problem: None,
+        })
     }
 
     /// With a problem the figures are still printed, and the exit status is 1.
@@ -31,14 +35,20 @@ impl Outcome {
         let text = if json {
             self.json + "\n"
         } else {
-            self.tables.iter().map(Table::render).collect::<Vec<_>>().join("\n")
+            self.tables
+                .iter()
+                .map(Table::render)
+                .collect::<Vec<_>>()
+                .join("\n")
         };
         match io::stdout().write_all(text.as_bytes()) {
             // A reader such as `head` that has seen enough is not a fault of the run.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 Err(Failure::run(format!("cannot print the result: {error}")))
             }
-            _ => self.problem.map_or(Ok(()), |problem| Err(Failure::Run(problem))),
+            _ => self
+                .problem
+                .map_or(Ok(()), |problem| Err(Failure::Run(problem))),
         }
     }
 }
@@ -51,7 +61,8 @@ pub(crate) struct Table {
 
 impl Table {
     pub(crate) fn row(&mut self, cells: &[&dyn Display]) -> &mut Self {
-        self.rows.push(cells.iter().map(ToString::to_string).collect());
+        self.rows
+            .push(cells.iter().map(ToString::to_string).collect());
         self
     }
 
@@ -62,7 +73,10 @@ impl Table {
         };
         let mut text = String::new();
         for row in &self.rows {
-            let padded = row.iter().enumerate().map(|(i, cell)| format!("{cell:0$}  ", width(i)));
+            let padded = row
+                .iter()
+                .enumerate()
+                .map(|(i, cell)| format!("{cell:0$}  ", width(i)));
             text += padded.collect::<String>().trim_end();
             text += "\n";
         }

@@ -20,6 +20,11 @@ pub(crate) fn run(args: &Args) -> Result<Outcome, Failure> {
     let trace = Trace::read(Source::open(&args.trace)?, args.trace_device)?;
     let (events, peak) = (trace.events.len(), trace.peak_live_bytes);
     let mut table = Table::default();
-    table.row(&[&"events", &events]).row(&[&"peak live bytes", &peak]);
-    Outcome::new(&serde_json::json!({ "events": events, "peak_live_bytes": peak }), vec![table])
+    table
+        .row(&[&"events", &events])
+        .row(&[&"peak live bytes", &peak]);
+    Outcome::new(
+        &serde_json::json!({ "events": events, "peak_live_bytes": peak }),
+        vec![table],
+    )
 }

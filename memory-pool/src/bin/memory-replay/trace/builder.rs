@@ -25,7 +25,11 @@ pub(super) struct Builder {
 impl Builder {
     pub(super) fn new(format: String, unit: &'static str) -> Self {
         Self {
-            trace: Trace { format, labels: vec![String::new()], ..Trace::default() },
+            trace: Trace {
+                format,
+                labels: vec![String::new()],
+                ..Trace::default()
+            },
             unit,
             live: HashMap::new(),
             labels: HashMap::new(),
@@ -34,28 +38,53 @@ impl Builder {
         }
     }
 
-    pub(super) fn allocate(&mut self, id: &str, bytes: u64, label: &str, position: u64) -> Result<(), String> {
+    pub(super) fn allocate(
+        &mut self,
+        id: &str,
+        bytes: u64,
+        label: &str,
+        position: u64,
+    ) -> Result<(), String> {
         if id.len() > MAX_ID_BYTES {
-            return Err(format!("id {} is longer than the limit of {MAX_ID_BYTES} bytes", excerpt(id)));
+            return Err(format!(
+                "id {} is longer than the limit of {MAX_ID_BYTES} bytes",
+                excerpt(id)
+            ));
         }
         if bytes > MAX_BLOCK_BYTES {
-            return Err(format!("a block of {bytes} bytes is above the limit of {} TiB", MAX_BLOCK_BYTES >> 40));
+            return Err(format!(
+                "a block of {bytes} bytes is above the limit of {} TiB",
+                MAX_BLOCK_BYTES >> 40
+            ));
         }
         if let Some((_, earlier)) = self.live.get(id) {
             let (id, unit) = (excerpt(id), self.unit);
-            return Err(format!("id {id} is reused while still live (allocated at {unit} {earlier})"));
+            return Err(format!(
+                "id {id} is reused while still live (allocated at {unit} {earlier})"
+            ));
         }
-        self.live_bytes = self.live_bytes.checked_add(bytes).ok_or("the live bytes overflow 64 bits")?;
+        self.live_bytes = self
+            .live_bytes
+            .checked_add(bytes)
+            .ok_or("the live bytes overflow 64 bits")?;
         let label = self.label(label);
         // `MAX_EVENTS` keeps the counts of blocks and slots within 32 bits.
         let block = self.trace.blocks.len() as u32;
-        self.push(Event { block, is_free: false })?;
+        self.push(Event {
+            block,
+            is_free: false,
+        })?;
         let trace = &mut self.trace;
         let slot = self.vacant_slots.pop().unwrap_or(trace.slots as u32);
         trace.slots = trace.slots.max(slot as usize + 1);
         trace.peak_live_bytes = trace.peak_live_bytes.max(self.live_bytes);
         trace.ids += id;
-        trace.blocks.push(TracedBlock { bytes, slot, label, id_end: trace.ids.len() });
+        trace.blocks.push(TracedBlock {
+            bytes,
+            slot,
+            label,
+            id_end: trace.ids.len(),
+        });
         self.live.insert(id.into(), (block, position));
         Ok(())
     }
@@ -63,7 +92,8 @@ impl Builder {
     /// `bytes`, where the file repeats the size, must be that of the allocation.
     pub(super) fn free(&mut self, id: &str, bytes: Option<u64>) -> Result<(), String> {
         let Some((block, position)) = self.live.remove(id) else {
-            let was_live = (0..self.trace.blocks.len() as u32).any(|block| self.trace.id(block) == id);
+            let was_live =
+                (0..self.trace.blocks.len() as u32).any(|block| self.trace.id(block) == id);
             let id = excerpt(id);
             return Err(if was_live {
                 format!("double free of id {id}")
@@ -75,12 +105,17 @@ impl Builder {
         if let Some(bytes) = bytes.filter(|&bytes| bytes != allocated.bytes) {
             return Err(format!(
                 "id {} is freed with {bytes} bytes but was allocated with {} at {} {position}",
-                excerpt(id), allocated.bytes, self.unit
+                excerpt(id),
+                allocated.bytes,
+                self.unit
             ));
         }
         self.live_bytes -= allocated.bytes;
         self.vacant_slots.push(allocated.slot);
-        self.push(Event { block, is_free: true })
+        self.push(Event {
+            block,
+            is_free: true,
+        })
     }
 
     pub(super) fn finish(self) -> Trace {

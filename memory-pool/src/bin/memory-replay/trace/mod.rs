@@ -54,7 +54,9 @@ impl Trace {
                 .map_err(|cause| Failure::input(format!("{}: {cause}", source.name)))
         } else if device.is_some() {
             let name = source.name;
-            Err(Failure::input(format!("--trace-device needs a PyTorch snapshot, and {name} is not one")))
+            Err(Failure::input(format!(
+                "--trace-device needs a PyTorch snapshot, and {name} is not one"
+            )))
         } else {
             table::read(Lines::new(source))
         }
@@ -67,7 +69,9 @@ impl Trace {
     /// The id that the file gave to a block.
     pub(crate) fn id(&self, block: u32) -> &str {
         let block = block as usize;
-        let start = block.checked_sub(1).map_or(0, |previous| self.blocks[previous].id_end);
+        let start = block
+            .checked_sub(1)
+            .map_or(0, |previous| self.blocks[previous].id_end);
         &self.ids[start..self.blocks[block].id_end]
     }
 }

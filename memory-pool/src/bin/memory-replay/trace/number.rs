@@ -18,12 +18,18 @@ pub(super) fn byte_count(text: &str, comma_separated: bool) -> Result<u64, Strin
         return refuse("is negative");
     }
     if text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok() {
-        return refuse("may have lost digits to scientific notation: save the column as whole numbers");
+        return refuse(
+            "may have lost digits to scientific notation: save the column as whole numbers",
+        );
     }
     let decimal_marks: &[char] = if comma_separated { &['.'] } else { &['.', ','] };
     let with_decimals = text
         .rsplit_once(decimal_marks)
-        .filter(|(whole, zeros)| !zeros.is_empty() && zeros.bytes().all(|digit| digit == b'0') && !whole.contains(&text[whole.len()..=whole.len()]))
+        .filter(|(whole, zeros)| {
+            !zeros.is_empty()
+                && zeros.bytes().all(|digit| digit == b'0')
+                && !whole.contains(&text[whole.len()..=whole.len()])
+        })
         .and_then(|(whole, _)| ungrouped(whole));
     let digits = match (ungrouped(text), with_decimals) {
         (Some(_), Some(_)) => {
@@ -45,6 +51,8 @@ fn ungrouped(text: &str) -> Option<String> {
     let well_grouped = is_digits(first)
         && first.len() <= 3
         && !first.starts_with('0')
-        && rest.split(mark).all(|group| group.len() == 3 && is_digits(group));
+        && rest
+            .split(mark)
+            .all(|group| group.len() == 3 && is_digits(group));
     well_grouped.then(|| text.replace(mark, ""))
 }

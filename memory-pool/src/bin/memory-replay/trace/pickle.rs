@@ -46,24 +46,49 @@ pub(super) struct Pickle {
 impl Pickle {
     pub(super) fn decode(bytes: impl BufRead) -> Result<Self, String> {
         let (numbers, texts, containers, stack, marks, memo) = Default::default();
-        let pickle = Self { root: Value::Other, numbers, texts, containers };
-        let mut decoder = Decoder { bytes, offset: 0, decoded_bytes: 0, pickle, stack, marks, memo };
+        let pickle = Self {
+            root: Value::Other,
+            numbers,
+            texts,
+            containers,
+        };
+        let mut decoder = Decoder {
+            bytes,
+            offset: 0,
+            decoded_bytes: 0,
+            pickle,
+            stack,
+            marks,
+            memo,
+        };
         loop {
             let offset = decoder.offset;
-            if decoder.step().map_err(|cause| format!("pickle, byte {offset}: {cause}"))? {
+            if decoder
+                .step()
+                .map_err(|cause| format!("pickle, byte {offset}: {cause}"))?
+            {
                 return Ok(decoder.pickle);
             }
         }
     }
 
     pub(super) fn get(&self, dict: Value, key: &str) -> Option<Value> {
-        let Value::Dict(index) = dict else { return None };
-        let mut pairs = self.containers[index as usize].items.chunks_exact(2).take(SEARCHED_KEYS);
-        pairs.find(|pair| self.as_text(pair[0]) == Some(key)).map(|pair| pair[1])
+        let Value::Dict(index) = dict else {
+            return None;
+        };
+        let mut pairs = self.containers[index as usize]
+            .items
+            .chunks_exact(2)
+            .take(SEARCHED_KEYS);
+        pairs
+            .find(|pair| self.as_text(pair[0]) == Some(key))
+            .map(|pair| pair[1])
     }
 
     pub(super) fn number(&self, dict: Value, key: &str) -> Option<u64> {
-        let Value::Number(index) = self.get(dict, key)? else { return None };
+        let Value::Number(index) = self.get(dict, key)? else {
+            return None;
+        };
         Some(self.numbers[index as usize])
     }
 
@@ -86,7 +111,9 @@ impl Pickle {
     }
 
     fn as_text(&self, value: Value) -> Option<&str> {
-        let Value::Text(index) = value else { return None };
+        let Value::Text(index) = value else {
+            return None;
+        };
         Some(&self.texts[index as usize])
     }
 }
@@ -117,7 +144,9 @@ impl<R: BufRead> Decoder<R> {
             b'K' => self.integer(1, false)?,
             b'M' => self.integer(2, false)?,
             b'J' => self.integer(4, true)?,
-            0x8a => self.unsigned(1).and_then(|len| self.integer(len as usize, true))?,
+            0x8a => self
+                .unsigned(1)
+                .and_then(|len| self.integer(len as usize, true))?,
             // SHORT_BINUNICODE, BINUNICODE, BINUNICODE8, and Python 2's two kinds of string
             0x8c | b'U' => self.text(1)?,
             b'X' | b'T' => self.text(4)?,
@@ -143,7 +172,9 @@ impl<R: BufRead> Decoder<R> {
             _ => return self.rearrange(opcode).map(|()| false),
         };
         if self.stack.len() == MAX_STACK {
-            return Err(format!("more than the limit of {MAX_STACK} values are open at once"));
+            return Err(format!(
+                "more than the limit of {MAX_STACK} values are open at once"
+            ));
         }
         self.stack.push(value);
         Ok(false)
@@ -179,10 +210,12 @@ impl<R: BufRead> Decoder<R> {
 
     fn fill(&mut self, buffer: &mut [u8]) -> Result<(), String> {
         self.offset += buffer.len() as u64;
-        self.bytes.read_exact(buffer).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => TRUNCATED.into(),
-            _ => error.to_string(),
-        })
+        self.bytes
+            .read_exact(buffer)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => TRUNCATED.into(),
+                _ => error.to_string(),
+            })
     }
 
     fn unsigned(&mut self, width: usize) -> Result<u64, String> {
@@ -199,7 +232,9 @@ impl<R: BufRead> Decoder<R> {
             return Ok(Value::Other);
         }
         self.charge(size_of::<u64>())?;
-        self.pickle.numbers.push(u64::from_le_bytes(std::array::from_fn(|i| bytes[i])));
+        self.pickle
+            .numbers
+            .push(u64::from_le_bytes(std::array::from_fn(|i| bytes[i])));
         Ok(Value::Number(self.pickle.numbers.len() as u32 - 1))
     }
 
@@ -207,12 +242,23 @@ impl<R: BufRead> Decoder<R> {
     fn blob(&mut self, width: usize) -> Result<Vec<u8>, String> {
         let len = self.unsigned(width)?;
         if len > MAX_TEXT_BYTES {
-            return Err(format!("a string of {len} bytes is above the limit of {} MiB", MAX_TEXT_BYTES >> 20));
+            return Err(format!(
+                "a string of {len} bytes is above the limit of {} MiB",
+                MAX_TEXT_BYTES >> 20
+            ));
         }
         let mut bytes = Vec::new();
-        self.bytes.by_ref().take(len).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+        self.bytes
+            .by_ref()
+            .take(len)
+            .read_to_end(&mut bytes)
+            .map_err(|error| error.to_string())?;
         self.offset += len;
-        if bytes.len() as u64 == len { Ok(bytes) } else { Err(TRUNCATED.into()) }
+        if bytes.len() as u64 == len {
+            Ok(bytes)
+        } else {
+            Err(TRUNCATED.into())
+        }
     }
 
     fn text(&mut self, width: usize) -> Result<Value, String> {
@@ -224,12 +270,18 @@ impl<R: BufRead> Decoder<R> {
 
     /// Where the last `count` values of the stack begin.
     fn last(&self, count: usize) -> Result<usize, String> {
-        self.stack.len().checked_sub(count).ok_or_else(|| UNDERFLOW.into())
+        self.stack
+            .len()
+            .checked_sub(count)
+            .ok_or_else(|| UNDERFLOW.into())
     }
 
     /// Where the values since the latest mark begin.
     fn marked(&mut self) -> Result<usize, String> {
-        self.marks.pop().filter(|&start| start <= self.stack.len()).ok_or_else(|| UNDERFLOW.into())
+        self.marks
+            .pop()
+            .filter(|&start| start <= self.stack.len())
+            .ok_or_else(|| UNDERFLOW.into())
     }
 
     /// Makes a container of the stack's values from `start` on.
@@ -289,7 +341,10 @@ impl<R: BufRead> Decoder<R> {
     fn charge(&mut self, bytes: usize) -> Result<(), String> {
         self.decoded_bytes += bytes;
         if self.decoded_bytes > MAX_DECODED_BYTES {
-            return Err(format!("it decodes to more than the limit of {} GiB", MAX_DECODED_BYTES >> 30));
+            return Err(format!(
+                "it decodes to more than the limit of {} GiB",
+                MAX_DECODED_BYTES >> 30
+            ));
         }
         Ok(())
     }

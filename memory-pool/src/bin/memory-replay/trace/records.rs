@@ -10,7 +10,10 @@ use crate::lines::{Lines, MAX_LINE_BYTES};
 
 pub(super) fn dialect(delimiter: u8) -> ReaderBuilder {
     let mut builder = ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true);
+    builder
+        .delimiter(delimiter)
+        .has_headers(false)
+        .flexible(true);
     builder
 }
 
@@ -19,7 +22,12 @@ pub(super) struct Records<'a>(csv::Reader<Feed<'a>>);
 
 impl<'a> Records<'a> {
     pub(super) fn new(lines: Lines<'a>, delimiter: u8) -> Self {
-        let feed = Feed { lines, pending: Cursor::default(), first_line: None, record_bytes: 0 };
+        let feed = Feed {
+            lines,
+            pending: Cursor::default(),
+            first_line: None,
+            record_bytes: 0,
+        };
         Self(dialect(delimiter).from_reader(feed))
     }
 
@@ -68,9 +76,9 @@ impl Feed<'_> {
         }
         self.record_bytes += pending.len();
         match self.first_line {
-            Some(line) if pending.is_empty() || self.record_bytes > MAX_LINE_BYTES => {
-                Err(self.lines.failure_at(line, "a quote is never closed: is the line truncated?"))
-            }
+            Some(line) if pending.is_empty() || self.record_bytes > MAX_LINE_BYTES => Err(self
+                .lines
+                .failure_at(line, "a quote is never closed: is the line truncated?")),
             Some(_) => Ok(()),
             None => {
                 self.first_line = Some(self.lines.number());
@@ -83,7 +91,8 @@ impl Feed<'_> {
 impl Read for Feed<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if self.pending.position() == self.pending.get_ref().len() as u64 {
-            self.refill().map_err(|failure| io::Error::other(failure.to_string()))?;
+            self.refill()
+                .map_err(|failure| io::Error::other(failure.to_string()))?;
         }
         self.pending.read(out)
     }

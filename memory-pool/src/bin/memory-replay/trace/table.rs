@@ -59,7 +59,9 @@ fn find_header(lines: &mut Lines<'_>) -> Result<Header, Failure> {
     let mut near_miss = None;
     while lines.number() < MAX_TITLE_LINES {
         let number = lines.number() + 1;
-        let Some(line) = lines.next_line()? else { break };
+        let Some(line) = lines.next_line()? else {
+            break;
+        };
         let line = line.trim_start_matches('#').to_lowercase();
         for format in [Format::Own, Format::Rmm] {
             let names = format.required_columns();
@@ -69,10 +71,18 @@ fn find_header(lines: &mut Lines<'_>) -> Result<Header, Failure> {
             }
             for delimiter in DELIMITERS {
                 let mut record = StringRecord::new();
-                if !dialect(delimiter).from_reader(line.as_bytes()).read_record(&mut record).unwrap_or(false) {
+                if !dialect(delimiter)
+                    .from_reader(line.as_bytes())
+                    .read_record(&mut record)
+                    .unwrap_or(false)
+                {
                     continue;
                 }
-                let named = |name: &'static str| (0..record.len()).filter(|&i| clean(&record[i]) == name).collect::<Vec<_>>();
+                let named = |name: &'static str| {
+                    (0..record.len())
+                        .filter(|&i| clean(&record[i]) == name)
+                        .collect::<Vec<_>>()
+                };
                 let found = names.map(named);
                 if let Some(i) = found.iter().position(Vec::is_empty) {
                     if found.iter().filter(|columns| columns.is_empty()).count() == 1 {
@@ -81,8 +91,17 @@ fn find_header(lines: &mut Lines<'_>) -> Result<Header, Failure> {
                 } else if let Some(i) = found.iter().position(|columns| columns.len() > 1) {
                     return Err(lines.failure(format!("two columns are named `{}`", names[i])));
                 } else {
-                    let (required, label) = (found.map(|columns| columns[0]), named("label").first().copied());
-                    return Ok(Header { format, delimiter, required, label, columns: record.len() });
+                    let (required, label) = (
+                        found.map(|columns| columns[0]),
+                        named("label").first().copied(),
+                    );
+                    return Ok(Header {
+                        format,
+                        delimiter,
+                        required,
+                        label,
+                        columns: record.len(),
+                    });
                 }
             }
         }
@@ -113,7 +132,9 @@ impl Header {
             || is_unterminated && (found < expected || is_blank(&record[self.required[2]]));
         if lacks_fields && !record.iter().all(is_blank) {
             let filled = record.iter().filter(|field| !is_blank(field)).count();
-            return Err(format!("truncated line: it has {filled} of the header's {expected} fields"));
+            return Err(format!(
+                "truncated line: it has {filled} of the header's {expected} fields"
+            ));
         }
         if !record.iter().skip(expected).all(is_blank) {
             return Err(format!("{found} fields, but the header has {expected}"));
@@ -122,10 +143,15 @@ impl Header {
     }
 
     fn apply(&self, record: &StringRecord, line: u64, builder: &mut Builder) -> Result<(), String> {
-        let fields = self.required.map(|column| record.get(column).map_or("", clean));
+        let fields = self
+            .required
+            .map(|column| record.get(column).map_or("", clean));
         let names = self.format.required_columns();
         // Logs that were joined end to end repeat their header.
-        let is_header = fields.iter().zip(names).all(|(field, name)| field.eq_ignore_ascii_case(name));
+        let is_header = fields
+            .iter()
+            .zip(names)
+            .all(|(field, name)| field.eq_ignore_ascii_case(name));
         if is_header || record.iter().all(|field| clean(field).is_empty()) {
             return Ok(());
         }
@@ -138,7 +164,10 @@ impl Header {
         }
         let is_free = is("free") || is("deallocate");
         if !is_free && !is("alloc") && !is("allocate") {
-            return Err(format!("unknown event {}: expected `alloc` or `free`", excerpt(event)));
+            return Err(format!(
+                "unknown event {}: expected `alloc` or `free`",
+                excerpt(event)
+            ));
         }
         if id.is_empty() {
             return Err(format!("the {} is missing", names[1]));
@@ -148,7 +177,10 @@ impl Header {
             let stated = if size.is_empty() { 0 } else { bytes()? };
             builder.free(id, Some(stated).filter(|&stated| stated != 0 && !is_rmm))
         } else {
-            let label = self.label.and_then(|column| record.get(column)).unwrap_or("");
+            let label = self
+                .label
+                .and_then(|column| record.get(column))
+                .unwrap_or("");
             builder.allocate(id, bytes()?, label, line)
         }
     }

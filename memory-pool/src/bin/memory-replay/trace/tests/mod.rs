@@ -11,21 +11,31 @@ use crate::failure::Failure;
 use crate::lines::Source;
 
 fn read(file: impl Read) -> Result<Trace, String> {
-    Source::new("file", file).and_then(|source| Trace::read(source, None)).map_err(|failure| {
-        assert!(matches!(failure, Failure::Input(_)), "{failure:?} should have status 2");
-        failure.to_string()
-    })
+    Source::new("file", file)
+        .and_then(|source| Trace::read(source, None))
+        .map_err(|failure| {
+            assert!(
+                matches!(failure, Failure::Input(_)),
+                "{failure:?} should have status 2"
+            );
+            failure.to_string()
+        })
 }
 
 #[track_caller]
 fn assert_refused(file: impl Read, expected: &str) {
     let message = read(file).expect_err(expected);
-    assert!(message.contains(expected), "{message:?} does not say {expected:?}");
+    assert!(
+        message.contains(expected),
+        "{message:?} does not say {expected:?}"
+    );
 }
 
 /// Each event's change to the live bytes.
 fn changes(trace: &Trace) -> Vec<i64> {
-    let change = |&event: &super::Event| trace.block(event).bytes as i64 * if event.is_free { -1 } else { 1 };
+    let change = |&event: &super::Event| {
+        trace.block(event).bytes as i64 * if event.is_free { -1 } else { 1 }
+    };
     trace.events.iter().map(change).collect()
 }
 
@@ -38,7 +48,9 @@ fn endless(pattern: &'static [u8]) -> Endless {
 
 impl Read for Endless {
     fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
-        out.iter_mut().zip(&mut self.0).for_each(|(slot, &byte)| *slot = byte);
+        out.iter_mut()
+            .zip(&mut self.0)
+            .for_each(|(slot, &byte)| *slot = byte);
         Ok(out.len())
     }
 }

@@ -2,7 +2,8 @@ use std::io::Read;
 
 use super::{assert_refused, changes, endless, read};
 
-pub(super) const CLEAN: &str = "event,id,bytes\nalloc,1,4096\nalloc,2,1234567\nfree,1,4096\nalloc,1,7\n";
+pub(super) const CLEAN: &str =
+    "event,id,bytes\nalloc,1,4096\nalloc,2,1234567\nfree,1,4096\nalloc,1,7\n";
 
 pub(super) const RMM: &str = "\
 Thread,Time,Action,Pointer,Size,Stream
@@ -27,7 +28,10 @@ fn a_clean_trace_gives_its_events_peak_and_ids() {
 #[test]
 fn untidy_files_read_as_the_clean_one() {
     let rows = |rewrite: &dyn Fn(&[&str]) -> String| -> String {
-        CLEAN.lines().map(|line| rewrite(&line.split(',').collect::<Vec<_>>()) + "\n").collect()
+        CLEAN
+            .lines()
+            .map(|line| rewrite(&line.split(',').collect::<Vec<_>>()) + "\n")
+            .collect()
     };
     let texts = [
         CLEAN.replace('\n', "\r\n"),
@@ -40,20 +44,45 @@ fn untidy_files_read_as_the_clean_one() {
         CLEAN.replace(',', " , "),
         CLEAN.replace("free,1,4096", "free,1,"),
         CLEAN.replace("free", "event,id,bytes\nfree"),
-        CLEAN.replace("1234567", "\"1,234,567\"").replace("4096", "4096.0"),
-        CLEAN.replace(',', ";").replace("1234567", "1.234.567,00").replace("4096", "4 096"),
+        CLEAN
+            .replace("1234567", "\"1,234,567\"")
+            .replace("4096", "4096.0"),
+        CLEAN
+            .replace(',', ";")
+            .replace("1234567", "1.234.567,00")
+            .replace("4096", "4 096"),
         format!("\u{feff}{CLEAN}"),
         format!("Run 7: \"bytes by event id\n\nsep=,\n{CLEAN}"),
         rows(&|row| format!("\"{}\"", row.join("\",\""))),
         rows(&|row| format!("\"{}\"", row.join("\", \""))),
         rows(&|row| format!("{},{},{}", row[2], row[0], row[1])),
-        rows(&|row| format!("x,{},\"a,\n\nb;\"\"\"", row.join(",")).replacen("bytes,\"a,\n\nb", "bytes,\"note", 1)),
+        rows(&|row| {
+            format!("x,{},\"a,\n\nb;\"\"\"", row.join(",")).replacen(
+                "bytes,\"a,\n\nb",
+                "bytes,\"note",
+                1,
+            )
+        }),
     ];
-    let utf16 = |unit: fn(u16) -> [u8; 2]| format!("\u{feff}𝄞 é\n{CLEAN}").encode_utf16().flat_map(unit).collect();
-    let encoded = [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), [b"caf\xe9\n", CLEAN.as_bytes()].concat()];
+    let utf16 = |unit: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}𝄞 é\n{CLEAN}")
+            .encode_utf16()
+            .flat_map(unit)
+            .collect()
+    };
+    let encoded = [
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+        [b"caf\xe9\n", CLEAN.as_bytes()].concat(),
+    ];
     let clean = read(CLEAN.as_bytes());
     for file in texts.map(String::into_bytes).into_iter().chain(encoded) {
-        assert_eq!(read(&file[..]), clean, "{:?}", String::from_utf8_lossy(&file));
+        assert_eq!(
+            read(&file[..]),
+            clean,
+            "{:?}",
+            String::from_utf8_lossy(&file)
+        );
     }
 }
 
@@ -62,29 +91,49 @@ fn an_rmm_log_is_recognised_and_its_null_pointers_hold_nothing() {
     let trace = read(RMM.as_bytes()).unwrap();
     assert_eq!(trace.format, "RMM log");
     assert_eq!(changes(&trace), [1024, 2048, -1024, 512]);
-    assert_refused(RMM.trim_end_matches("2,0x2\n").as_bytes(), "line 9: truncated line");
+    assert_refused(
+        RMM.trim_end_matches("2,0x2\n").as_bytes(),
+        "line 9: truncated line",
+    );
 }
 
 #[test]
 fn labels_keep_quotes_commas_and_newlines() {
-    let trace = read(&b"event,id,bytes,label\nalloc,1,8,\"a,\"\"b\"\"\n\n#c\"\nalloc,2,8\n"[..]).unwrap();
-    let labels: Vec<_> = trace.blocks.iter().map(|block| &trace.labels[block.label as usize]).collect();
+    let trace =
+        read(&b"event,id,bytes,label\nalloc,1,8,\"a,\"\"b\"\"\n\n#c\"\nalloc,2,8\n"[..]).unwrap();
+    let labels: Vec<_> = trace
+        .blocks
+        .iter()
+        .map(|block| &trace.labels[block.label as usize])
+        .collect();
     assert_eq!(labels, ["a,\"b\"\n\n#c", ""]);
 }
 
 #[test]
 fn each_mistake_is_named_with_its_line_whatever_the_line_ends() {
     let mistakes = [
-        ("free,2,1234567\nfree,2,1234567\n", "line 9: double free of id \"2\""),
+        (
+            "free,2,1234567\nfree,2,1234567\n",
+            "line 9: double free of id \"2\"",
+        ),
         ("free,9,1\n", "line 8: free of unknown id \"9\""),
-        ("alloc,2,1\n", "line 8: id \"2\" is reused while still live (allocated at line 4)"),
+        (
+            "alloc,2,1\n",
+            "line 8: id \"2\" is reused while still live (allocated at line 4)",
+        ),
         ("alloc,3\nalloc,4,1\n", "line 8: truncated line"),
         ("free,2,", "line 8: truncated line"),
         ("al", "line 8: truncated line"),
         ("alloc,3,\n", "line 8: the size is missing"),
         ("alloc,,3\n", "line 8: the id is missing"),
-        ("alloc,3,\"12\nalloc,4,1\n", "line 8: a quote is never closed"),
-        ("free,2,12345", "line 8: id \"2\" is freed with 12345 bytes but was allocated with 1234567 at line 4"),
+        (
+            "alloc,3,\"12\nalloc,4,1\n",
+            "line 8: a quote is never closed",
+        ),
+        (
+            "free,2,12345",
+            "line 8: id \"2\" is freed with 12345 bytes but was allocated with 1234567 at line 4",
+        ),
         ("resize,2,1\n", "line 8: unknown event \"resize\""),
         ("alloc,3,4,096\n", "line 8: 4 fields, but the header has 3"),
         ("alloc,3,-1\n", "line 8: the size \"-1\" is negative"),
@@ -92,11 +141,19 @@ fn each_mistake_is_named_with_its_line_whatever_the_line_ends() {
         ("alloc,3,4.000\n", "ambiguous"),
         ("alloc,3,1.23457E+11\n", "scientific notation"),
         ("alloc,3,99999999999999999999\n", "overflows"),
-        ("alloc,3,18446744073709551612\n", "above the limit of 16 TiB"),
+        (
+            "alloc,3,18446744073709551612\n",
+            "above the limit of 16 TiB",
+        ),
     ];
     for (tail, expected) in mistakes {
         for ending in ["\n", "\r\n", "\r"] {
-            assert_refused(format!("title\n{CLEAN}\n{tail}").replace('\n', ending).as_bytes(), expected);
+            assert_refused(
+                format!("title\n{CLEAN}\n{tail}")
+                    .replace('\n', ending)
+                    .as_bytes(),
+                expected,
+            );
         }
     }
 }
@@ -105,8 +162,14 @@ fn each_mistake_is_named_with_its_line_whatever_the_line_ends() {
 fn a_file_of_another_kind_is_told_what_was_expected() {
     assert_refused(&b""[..], "line 1: the file is empty");
     assert_refused(&b"alloc,1,8\n"[..], "line 1: no header");
-    assert_refused(&b"\nevent,id,size\n"[..], "line 2: the header has no `bytes` column");
-    assert_refused(&b"event,id,bytes,ID\n"[..], "line 1: two columns are named `id`");
+    assert_refused(
+        &b"\nevent,id,size\n"[..],
+        "line 2: the header has no `bytes` column",
+    );
+    assert_refused(
+        &b"event,id,bytes,ID\n"[..],
+        "line 1: two columns are named `id`",
+    );
     assert_refused(&b"\x1f\x8b\x08\x00"[..], "gzip");
 }
 
@@ -114,6 +177,15 @@ fn a_file_of_another_kind_is_told_what_was_expected() {
 fn endless_input_is_refused_at_a_limit() {
     assert_refused(endless(b"x"), "line 1: longer than the limit of 4 MiB");
     assert_refused(endless(b"title\n"), "no header");
-    assert_refused(CLEAN.as_bytes().chain(&b"alloc,3,\""[..]).chain(endless(b"1234567890123456789012345678901234567890\n")), "line 6: a quote is never closed");
-    assert_refused(format!("{CLEAN}alloc,{},1\n", "7".repeat(65)).as_bytes(), "limit of 64 bytes");
+    assert_refused(
+        CLEAN
+            .as_bytes()
+            .chain(&b"alloc,3,\""[..])
+            .chain(endless(b"1234567890123456789012345678901234567890\n")),
+        "line 6: a quote is never closed",
+    );
+    assert_refused(
+        format!("{CLEAN}alloc,{},1\n", "7".repeat(65)).as_bytes(),
+        "limit of 64 bytes",
+    );
 }
