@@ -1,0 +1,256 @@
+//! The unique handle to allocated memory.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::internal::Tether;
+use crate::span::{check_range, record_all};
+use crate::{
+    Access, Allocation, Backend, Deadline, Error, Failed, Fence, Granted, Label, MemoryDescriptor,
+    NixlCompatible, NixlDescriptor, Region, RegionMut, Result, SharedBlock, Span, StorageKind,
+    StreamSet, Transfer,
+};
+
+/// A backend, with the answers that every block needs looked up once.
+pub(crate) struct Home {
+    pub(crate) backend: Arc<dyn Backend>,
+    kind: StorageKind,
+    access: Access,
+    transfer: Option<NonNull<dyn Transfer>>,
+}
+
+// SAFETY: the pointer stands for a `&dyn Transfer`, which is `Send`.
+unsafe impl Send for Home {}
+// SAFETY: likewise, it is `Sync`.
+unsafe impl Sync for Home {}
+
+impl Home {
+    pub(crate) fn new(backend: Arc<dyn Backend>) -> Self {
+        let transfer = backend.transfer().map(|transfer| {
+            // SAFETY: only the lifetime changes. The backend stays in its `Arc`, shared and
+            // unmoved, for as long as this home, and the pointer is used no longer than that.
+            unsafe { std::mem::transmute::<&dyn Transfer, NonNull<dyn Transfer>>(transfer) }
+        });
+        Self {
+            kind: backend.info().kind(),
+            access: backend.info().access(),
+            transfer,
+            backend,
+        }
+    }
+}
+
+/// Memory with one owner, returned to its backend on drop.
+///
+/// [`RegionExt`](crate::RegionExt) reads and writes it, and [`MemoryDescriptor`] gives its address
+/// and size. A slice cannot outlive it:
+///
+/// ```compile_fail,E0505
+/// # use memory_core::prelude::*;
+/// let block = Memory::new(memory_host::HostBackend::new()).alloc(64).unwrap();
+/// let bytes = block.as_bytes().unwrap();
+/// drop(block);
+/// println!("{}", bytes[0]);
+/// ```
+///
+/// Nor can it be touched while a copy may be writing it:
+///
+/// ```compile_fail,E0382
+/// # use memory_core::prelude::*;
+/// let block = Memory::new(memory_host::HostBackend::new()).alloc(64).unwrap();
+/// std::mem::forget(start_copy(vec![0u8; 64], block));
+/// block.as_bytes();
+/// ```
+pub struct Block {
+    /// For a piece of a split block, only its own range.
+    allocation: Allocation,
+    streams: StreamSet,
+    /// For a piece, the block that was split, which goes back when its last piece does.
+    whole: Option<Arc<Block>>,
+    home: Tether<Home>,
+}
+
+impl Block {
+    /// # Safety
+    ///
+    /// `allocation` is empty, or is live memory of `home` that nothing else owns.
+    #[inline]
+    pub(crate) unsafe fn new(allocation: Allocation, home: Tether<Home>) -> Self {
+        Self {
+            allocation,
+            streams: StreamSet::new(),
+            whole: None,
+            home,
+        }
+    }
+
+    /// The properties that the memory really has.
+    pub fn granted(&self) -> Granted {
+        self.allocation.granted()
+    }
+
+    /// The label under which it is counted.
+    pub fn label(&self) -> Label {
+        self.allocation.label()
+    }
+
+    /// Splits it into the bytes before `offset` and the rest. The memory goes back to the backend
+    /// when every piece is dropped. Fails, giving the block back, if `offset` is beyond the end.
+    pub fn split_at(self, offset: usize) -> Result<(Self, Self), Failed<Self>> {
+        if let Err(error) = check_range(offset, 0, self.size()) {
+            return Err(Failed::new(error, Some(self)));
+        }
+        let (allocation, streams) = (self.allocation, self.streams.clone());
+        let whole = self.whole.clone().unwrap_or_else(|| Arc::new(self));
+        let piece = |offset: usize, size: usize| Self {
+            allocation: allocation.narrowed(offset, size),
+            streams: streams.clone(),
+            whole: Some(whole.clone()),
+            home: whole.home.clone(),
+        };
+        Ok((piece(0, offset), piece(offset, allocation.size() - offset)))
+    }
+
+    /// Undoes a split. Fails, giving both back, unless `next` is the piece that follows this one.
+    // Both blocks come back on failure, so the error is as large as they are.
+    #[allow(clippy::result_large_err)]
+    pub fn join(mut self, mut next: Self) -> Result<Self, Failed<(Self, Self)>> {
+        let related = matches!((&self.whole, &next.whole), (Some(a), Some(b)) if Arc::ptr_eq(a, b));
+        if !related || self.addr() + self.size() != next.addr() {
+            let error = Error::invalid(
+                "join",
+                "the blocks are not neighbouring pieces of one block",
+            );
+            return Err(Failed::new(error, Some((self, next))));
+        }
+        self.allocation = self.allocation.narrowed(0, self.size() + next.size());
+        next.streams
+            .take()
+            .iter()
+            .for_each(|stream| self.streams.insert(stream));
+        Ok(self)
+    }
+
+    /// Makes it read-only and cloneable.
+    pub fn freeze(self) -> SharedBlock {
+        SharedBlock::new(self)
+    }
+
+    /// Waits for the streams that use it and then forgets them, so that later access need not
+    /// wait. Work queued after this needs [`use_on`](crate::RegionExt::use_on) again.
+    pub fn detach_streams(&mut self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.span().settle(deadline)?;
+        self.streams.take();
+        Ok(())
+    }
+
+    #[cold]
+    fn release_after_streams(&mut self) {
+        let mut streams = self.streams.take();
+        if let Some(whole) = &self.whole {
+            streams
+                .iter()
+                .for_each(|stream| whole.streams.insert(stream));
+            return;
+        }
+        if self.size() == 0 {
+            return;
+        }
+        let backend = &self.home.backend;
+        if backend.ordering().is_none() {
+            let stopped = |fences| {
+                Fence::all(fences)
+                    .progress_by(Deadline::NEVER)
+                    .has_stopped()
+            };
+            if !record_all(&streams).is_ok_and(stopped) {
+                // The memory may still be in use, so it and its backend must stay.
+                std::mem::forget(self.home.clone());
+                return;
+            }
+            streams.clear();
+        }
+        // SAFETY: this block owns the allocation and is being dropped. Only the streams still use
+        // it, and they have been waited for unless the backend orders work.
+        unsafe { backend.release(self.allocation, &streams) }
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        if self.whole.is_none() && self.streams.is_empty() && self.allocation.size() != 0 {
+            // SAFETY: this block owns the allocation, no stream uses it, and safe code can have
+            // written only initialised bytes.
+            unsafe { self.home.backend.release(self.allocation, &[]) }
+        } else {
+            self.release_after_streams();
+        }
+    }
+}
+
+// SAFETY: the backend vouches for the allocation until `drop` releases it behind its streams, and
+// safe code can write it only through `&mut self`.
+unsafe impl Region for Block {
+    #[inline]
+    fn span(&self) -> Span<'_> {
+        let home = &*self.home;
+        // SAFETY: the transfer borrows from the backend, which the home keeps alive.
+        let transfer = home.transfer.map(|transfer| unsafe { transfer.as_ref() });
+        Span::new(
+            self.allocation.addr(),
+            self.allocation.size(),
+            home.kind,
+            home.access,
+        )
+        .with_transfer(transfer)
+        .with_streams(Some(&self.streams))
+    }
+}
+
+// SAFETY: a block cannot be cloned, its pieces are disjoint, and their whole is never accessed.
+unsafe impl RegionMut for Block {
+    #[inline]
+    fn span_mut(&mut self) -> Span<'_> {
+        Self::span(self)
+    }
+}
+
+// SAFETY: the default range is the span, and allocations do not move with their handle.
+unsafe impl NixlCompatible for Block {}
+
+impl MemoryDescriptor for Block {
+    #[inline]
+    fn addr(&self) -> usize {
+        self.allocation.addr()
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.allocation.size()
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.home.kind
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        self.home
+            .backend
+            .registration()?
+            .descriptor(self.addr(), self.size())
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Block({:?})", self.span())
+    }
+}

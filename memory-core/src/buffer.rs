@@ -1,0 +1,104 @@
+//! Type-erased owners that describe memory and keep it alive.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::span::check_range;
+use crate::{Error, MemoryDescriptor, NixlDescriptor, Result, StorageKind};
+
+/// A cloneable owner of any [`MemoryDescriptor`]. It gives no access to the bytes.
+#[derive(Clone, Debug)]
+pub struct Buffer(Arc<dyn MemoryDescriptor>);
+
+impl Buffer {
+    /// Takes ownership of `descriptor`.
+    pub fn new(descriptor: impl MemoryDescriptor + 'static) -> Self {
+        Self(Arc::new(descriptor))
+    }
+}
+
+impl From<Arc<dyn MemoryDescriptor>> for Buffer {
+    fn from(descriptor: Arc<dyn MemoryDescriptor>) -> Self {
+        Self(descriptor)
+    }
+}
+
+impl MemoryDescriptor for Buffer {
+    fn addr(&self) -> usize {
+        self.0.addr()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.0.storage_kind()
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self.0.as_any()
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        self.0.nixl_descriptor()
+    }
+}
+
+/// Describes part of another descriptor, and keeps that one alive.
+#[derive(Clone, Debug)]
+pub struct OffsetBuffer {
+    base: Buffer,
+    offset: usize,
+    size: usize,
+}
+
+impl OffsetBuffer {
+    /// The `size` bytes at `offset` in `base`. Fails if they are not inside it.
+    pub fn new(base: impl MemoryDescriptor + 'static, offset: usize, size: usize) -> Result<Self> {
+        check_range(offset, size, base.size())?;
+        if base.addr().checked_add(offset + size).is_none() {
+            return Err(Error::invalid(
+                "take a range",
+                "it ends beyond the last address",
+            ));
+        }
+        Ok(Self {
+            base: Buffer::new(base),
+            offset,
+            size,
+        })
+    }
+
+    /// The whole of which this is a part.
+    pub fn base(&self) -> &Buffer {
+        &self.base
+    }
+
+    /// Where it starts in its base.
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+}
+
+impl MemoryDescriptor for OffsetBuffer {
+    fn addr(&self) -> usize {
+        self.base.addr().wrapping_add(self.offset)
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.base.storage_kind()
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        self.base.nixl_descriptor()?.narrow(self.offset, self.size)
+    }
+}

@@ -1,0 +1,157 @@
+//! Copies between any two regions that have a direct route.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use crate::span::record_all;
+use crate::{
+    Deadline, Error, ErrorKind, Fence, Move, Operation, Region, RegionMut, Result, Transfer,
+};
+
+/// Up to here the C library's `memcpy` is as fast as anything that a backend could offer.
+pub(crate) const INLINE_LIMIT: usize = 256 << 10;
+
+/// Copies `src` to `dst`, which has the same size, and returns when it is done.
+///
+/// Any memory copies to and from host memory. Where two kinds have no direct route, as from a GPU
+/// to a disk, the error is [`ErrorKind::Unsupported`], and a `Copier` of `memory-pool` does it.
+#[inline]
+pub fn copy<S: Region + ?Sized, D: RegionMut + ?Sized>(src: &S, dst: &mut D) -> Result<()> {
+    let (src, dst) = (src.span(), dst.span_mut());
+    let size = src.size();
+    if size == dst.size()
+        && (1..=INLINE_LIMIT).contains(&size)
+        && Move::new(src, dst).is_addressable()
+        && !(src.is_on_a_stream() || dst.is_on_a_stream())
+    {
+        // SAFETY: both ranges are addressable, idle and `size` long, and `dst` is uniquely
+        // borrowed. `copy` allows for two shared mappings of one range.
+        unsafe { ptr::copy(src.as_ptr(), dst.as_ptr(), size) };
+        return Ok(());
+    }
+    // SAFETY: both regions stay borrowed, `dst` uniquely, until the copy has stopped.
+    unsafe { start_moves(&[Move::new(src, dst)]) }.wait_until_stopped()
+}
+
+/// Copies the first region of each pair to the second, all in one batch.
+pub fn copy_batch<S: Region, D: RegionMut>(pairs: &mut [(S, D)]) -> Result<()> {
+    // SAFETY: the pairs stay uniquely borrowed until the batch has stopped.
+    unsafe { start_moves(&moves_of(pairs)) }.wait_until_stopped()
+}
+
+/// Starts a [`copy`]. The operation owns both regions and gives them back at the end.
+///
+/// A copy that the CPU does is finished before this returns.
+pub fn start_copy<S, D>(src: S, dst: D) -> Operation<(S, D)>
+where
+    S: Region + 'static,
+    D: RegionMut + 'static,
+{
+    Operation::start((src, dst), |(src, dst)| {
+        // SAFETY: the operation holds both regions in place until the fence has stopped.
+        unsafe { start_moves(&[Move::new(src.span(), dst.span_mut())]) }
+    })
+}
+
+/// Starts a [`copy_batch`]. The operation owns the pairs and gives them back at the end.
+pub fn start_batch<S, D>(pairs: Vec<(S, D)>) -> Operation<Vec<(S, D)>>
+where
+    S: Region + 'static,
+    D: RegionMut + 'static,
+{
+    // SAFETY: the operation holds the pairs in place until the fence has stopped.
+    Operation::start(pairs, |pairs| unsafe { start_moves(&moves_of(pairs)) })
+}
+
+fn moves_of<S: Region, D: RegionMut>(pairs: &mut [(S, D)]) -> Vec<Move<'_>> {
+    pairs
+        .iter_mut()
+        .map(|(src, dst)| Move::new(S::span(src), dst.span_mut()))
+        .collect()
+}
+
+/// Starts a batch of copies behind the streams that use their spans. Every safe copy is built on
+/// this. If the sizes of a move differ or it has no route, nothing is started.
+///
+/// # Safety
+///
+/// Every span comes from a [`Region`], each destination from [`RegionMut::span_mut`], and no
+/// destination overlaps another span. Until the fence has stopped, those regions stay alive and in
+/// place, nothing writes a source and nothing touches a destination.
+pub unsafe fn start_moves(moves: &[Move<'_>]) -> Fence {
+    let plan = match Plan::new(moves) {
+        Ok(plan) => plan,
+        Err(error) => return Fence::failed(error),
+    };
+    let mut fences = Vec::with_capacity(plan.batches.len());
+    for (transfer, batch) in &plan.batches {
+        // SAFETY: the plan checked sizes and support; the rest is this function's own contract.
+        fences.push(unsafe { transfer.submit(batch, &plan.after) }.unwrap_or_else(Fence::failed));
+    }
+    if !plan.inline.is_empty() {
+        match Fence::all(plan.after).wait(Deadline::NEVER) {
+            Ok(()) => plan.inline.iter().for_each(|Move { src, dst }| {
+                // SAFETY: both sides are addressable, equally long, idle and held by the caller.
+                unsafe { ptr::copy(src.as_ptr(), dst.as_ptr(), src.size()) }
+            }),
+            Err(error) => fences.push(Fence::failed(error)),
+        }
+    }
+    Fence::all(fences)
+}
+
+/// A batch, checked and sorted by who will do each move.
+#[derive(Default)]
+struct Plan<'a> {
+    inline: Vec<Move<'a>>,
+    batches: Vec<(&'a dyn Transfer, Vec<Move<'a>>)>,
+    after: Vec<Fence>,
+}
+
+impl<'a> Plan<'a> {
+    fn new(moves: &[Move<'a>]) -> Result<Self> {
+        let mut plan = Self::default();
+        let mut streams = Vec::new();
+        for step in moves {
+            let Move { src, dst } = step;
+            if src.size() != dst.size() {
+                let detail = format!(
+                    "the source has {} bytes and the destination {}",
+                    src.size(),
+                    dst.size()
+                );
+                return Err(Error::invalid("copy", detail));
+            }
+            if src.size() != 0 {
+                plan.add(*step)?;
+                src.collect_streams(&mut streams);
+                dst.collect_streams(&mut streams);
+            }
+        }
+        plan.after = record_all(&streams)?;
+        Ok(plan)
+    }
+
+    fn add(&mut self, step: Move<'a>) -> Result<()> {
+        let small = step.is_addressable() && step.src.size() <= INLINE_LIMIT;
+        match if small { None } else { step.transfer() } {
+            // Comparing the vtables too keeps apart a wrapper and a field at the same address.
+            Some(transfer) => match self
+                .batches
+                .iter_mut()
+                .find(|(known, _)| ptr::eq(*known, transfer))
+            {
+                Some((_, batch)) => batch.push(step),
+                None => self.batches.push((transfer, vec![step])),
+            },
+            None if step.is_addressable() => self.inline.push(step),
+            None => {
+                let (from, to) = (step.src.kind(), step.dst.kind());
+                let detail =
+                    format!("there is no direct route from {from:?} to {to:?}; use a `Copier`");
+                return Err(Error::new(ErrorKind::Unsupported, "copy", detail));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! How a backend describes itself.
+
+use crate::StorageKind;
+
+/// What the CPU may do with memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Access {
+    /// The CPU can address it and only its holder changes it, so it gives slices.
+    Direct,
+    /// The CPU can address it but another process or a peer may change it: copies work, and there
+    /// is no safe slice.
+    Shared,
+    /// The CPU cannot address it. Bytes go in and out through a [`Transfer`](crate::Transfer).
+    Opaque,
+}
+
+impl Access {
+    /// Whether addresses are pointers that the CPU may follow.
+    #[inline]
+    pub fn is_addressable(self) -> bool {
+        self != Self::Opaque
+    }
+}
+
+/// The fixed facts of a backend. A wrapper usually returns those of its upstream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct BackendInfo {
+    name: String,
+    kind: StorageKind,
+    access: Access,
+    alignment: usize,
+    granularity: usize,
+}
+
+impl BackendInfo {
+    /// A description with an alignment and a granularity of one byte. `name` appears in errors
+    /// and reports, as in `host` or `cuda:0`.
+    pub fn new(name: impl Into<String>, kind: StorageKind, access: Access) -> Self {
+        Self {
+            name: name.into(),
+            kind,
+            access,
+            alignment: 1,
+            granularity: 1,
+        }
+    }
+
+    /// Sets [`alignment`](Self::alignment), rounded up to a power of two.
+    pub fn with_alignment(mut self, alignment: usize) -> Self {
+        self.alignment = alignment.min(1 << 40).next_power_of_two();
+        self
+    }
+
+    /// Sets [`granularity`](Self::granularity).
+    pub fn with_granularity(mut self, granularity: usize) -> Self {
+        self.granularity = granularity.max(1);
+        self
+    }
+
+    /// Changes the access, for a wrapper that opens memory to others.
+    pub fn with_access(mut self, access: Access) -> Self {
+        self.access = access;
+        self
+    }
+
+    /// The name in errors and reports.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The kind of all its memory.
+    #[inline]
+    pub fn kind(&self) -> StorageKind {
+        self.kind
+    }
+
+    /// What the CPU may do with its memory.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The alignment that every allocation has unasked. A pool keeps it for each block, so it is
+    /// the least that this memory needs to be fast: a cache line, 256 bytes on a GPU, a sector.
+    #[inline]
+    pub fn alignment(&self) -> usize {
+        self.alignment
+    }
+
+    /// The unit in which an allocation uses up memory, such as a page.
+    #[inline]
+    pub fn granularity(&self) -> usize {
+        self.granularity
+    }
+}

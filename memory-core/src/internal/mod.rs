@@ -1,0 +1,23 @@
+//! Support for the other crates of this workspace. It is not public API and may change.
+
+mod anchor;
+mod backoff;
+mod byte_size;
+mod forward;
+mod holders;
+mod per_thread;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use anchor::{Anchor, Tether};
+pub use backoff::Backoff;
+pub use byte_size::ByteSize;
+pub use holders::Holders;
+pub use per_thread::PerThread;
+
+/// Locks `mutex` even if it is poisoned: no user's code runs under our locks, and a panic in a
+/// destructor would turn one failure into an abort.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,84 @@
+//! The shared, read-only handle to allocated memory.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::span::check_range;
+use crate::{
+    Block, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, Result, Span, StorageKind,
+};
+
+/// A read-only view of a frozen [`Block`], which goes back when the last view is dropped.
+///
+/// It cannot be a destination:
+///
+/// ```compile_fail,E0277
+/// # use memory_core::prelude::*;
+/// let mut shared = Memory::new(memory_host::HostBackend::new()).alloc(4).unwrap().freeze();
+/// copy(&[0u8; 4], &mut shared);
+/// ```
+#[derive(Clone, Debug)]
+pub struct SharedBlock {
+    block: Arc<Block>,
+    offset: usize,
+    size: usize,
+}
+
+impl SharedBlock {
+    pub(crate) fn new(block: Block) -> Self {
+        Self {
+            offset: 0,
+            size: block.size(),
+            block: Arc::new(block),
+        }
+    }
+
+    /// A view of the `size` bytes at `offset` in this one.
+    pub fn slice(&self, offset: usize, size: usize) -> Result<Self> {
+        check_range(offset, size, self.size)?;
+        Ok(Self {
+            block: self.block.clone(),
+            offset: self.offset + offset,
+            size,
+        })
+    }
+
+    /// The whole block that was frozen, if this is its only view; otherwise this view again.
+    pub fn thaw(self) -> Result<Block, Self> {
+        Arc::try_unwrap(self.block).map_err(|block| Self { block, ..self })
+    }
+}
+
+// SAFETY: the span lies inside the block, which nothing can write while a view of it exists.
+unsafe impl Region for SharedBlock {
+    #[inline]
+    fn span(&self) -> Span<'_> {
+        self.block.span().clamp(self.offset, self.size)
+    }
+}
+
+// SAFETY: the default range is the span, and the block stays where it is.
+unsafe impl NixlCompatible for SharedBlock {}
+
+impl MemoryDescriptor for SharedBlock {
+    fn addr(&self) -> usize {
+        self.block.addr() + self.offset
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.block.storage_kind()
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        self.block.nixl_descriptor()?.narrow(self.offset, self.size)
+    }
+}
