@@ -18,9 +18,8 @@ pub(super) fn byte_count(text: &str, comma_separated: bool) -> Result<u64, Strin
         return refuse("is negative");
     }
     if text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok() {
-        return refuse(
-            "may have lost digits to scientific notation: save the column as whole numbers",
-        );
+        let cause = "may have lost digits to scientific notation: save the column as whole numbers";
+        return spelled_out(text).map_or_else(|| refuse(cause), Ok);
     }
     let decimal_marks: &[char] = if comma_separated { &['.'] } else { &['.', ','] };
     let with_decimals = text
@@ -55,4 +54,16 @@ fn ungrouped(text: &str) -> Option<String> {
             .split(mark)
             .all(|group| group.len() == 3 && is_digits(group));
     well_grouped.then(|| text.replace(mark, ""))
+}
+
+/// A whole number in scientific notation, if every digit down to the units is written.
+fn spelled_out(text: &str) -> Option<u64> {
+    let (mantissa, exponent) = text.split_once(['e', 'E'])?;
+    let (whole, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
+    let (shifted, rest) = fraction.split_at_checked(exponent.parse().ok()?)?;
+    let is_whole = rest.bytes().all(|digit| digit == b'0');
+    format!("{whole}{shifted}")
+        .parse()
+        .ok()
+        .filter(|_| is_whole)
 }

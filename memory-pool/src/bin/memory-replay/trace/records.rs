@@ -24,6 +24,7 @@ impl<'a> Records<'a> {
     pub(super) fn new(lines: Lines<'a>, delimiter: u8) -> Self {
         let feed = Feed {
             lines,
+            delimiter: delimiter.into(),
             pending: Cursor::default(),
             first_line: None,
             record_bytes: 0,
@@ -56,6 +57,7 @@ impl<'a> Records<'a> {
 /// and asks for a second line only from within a quoted field.
 struct Feed<'a> {
     lines: Lines<'a>,
+    delimiter: char,
     pending: Cursor<Vec<u8>>,
     first_line: Option<u64>,
     record_bytes: usize,
@@ -67,7 +69,10 @@ impl Feed<'_> {
         let pending = self.pending.get_mut();
         pending.clear();
         while let Some(line) = self.lines.next_line()? {
-            let is_filler = line.trim().is_empty() || line.starts_with('#');
+            // A row may begin with a spreadsheet's `#N/A`, and must not vanish as a comment.
+            let is_comment =
+                line.starts_with("# ") || line.starts_with('#') && !line.contains(self.delimiter);
+            let is_filler = is_comment || line.trim().is_empty();
             if self.first_line.is_some() || !is_filler {
                 pending.extend_from_slice(line.as_bytes());
                 pending.push(b'\n');

@@ -40,6 +40,9 @@ fn untidy_files_read_as_the_clean_one() {
         CLEAN.trim_end().to_owned(),
         CLEAN.to_uppercase(),
         CLEAN.replace(',', ";"),
+        CLEAN
+            .replace("1234567", "1.234567E+06")
+            .replace("4096", "4.09600e3"),
         CLEAN.replace(',', "\t"),
         CLEAN.replace(',', " , "),
         CLEAN.replace("free,1,4096", "free,1,"),
@@ -134,6 +137,7 @@ fn each_mistake_is_named_with_its_line_whatever_the_line_ends() {
             "free,2,12345",
             "line 8: id \"2\" is freed with 12345 bytes but was allocated with 1234567 at line 4",
         ),
+        ("#N/A,3,1\n", "line 8: unknown event \"#N/A\""),
         ("resize,2,1\n", "line 8: unknown event \"resize\""),
         ("alloc,3,4,096\n", "line 8: 4 fields, but the header has 3"),
         ("alloc,3,-1\n", "line 8: the size \"-1\" is negative"),
