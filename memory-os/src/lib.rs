@@ -10,17 +10,27 @@
 pub mod asymmetric;
 mod capacity;
 mod copy;
+mod extent;
 mod fork;
 pub mod gpu;
+mod headroom;
+mod mapping;
 mod nodes;
+mod pager;
 mod pages;
 mod parallel;
 mod policy;
 pub mod sysfs;
+mod transfer;
 
 pub use capacity::{Cgroup, CgroupLimit, CgroupVersion, HostCapacity, MemInfo};
 pub use copy::{copy_raw, fill, fill_raw};
+pub use extent::Extent;
 pub use fork::ForkStamp;
+pub use headroom::node_room;
+pub use mapping::Mapping;
 pub use nodes::{NodeTable, allowed_ids, memory_node_near_pci, nearest_node, pci_name};
-pub use pages::page_size;
+pub use pager::{Anywhere, CACHE_LINE, Pager, Placer};
+pub use pages::{page_size, page_size_of};
 pub use policy::{Mbind, MovePages, NumaCalls, Policy};
+pub use transfer::CpuTransfer;

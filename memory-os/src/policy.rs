@@ -7,6 +7,10 @@ use std::ffi::{c_int, c_long, c_ulong, c_void};
 use std::ops::Range;
 use std::{io, ptr};
 
+use crate::extent::checked;
+
+/// `MPOL_F_NODE | MPOL_F_ADDR`.
+const MPOL_F_NODE_OF_ADDRESS: c_ulong = 0b11;
 const MPOL_MF_MOVE: c_int = 1 << 1;
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
@@ -87,7 +91,12 @@ impl NumaCalls {
 
     /// The node of the page at each address, or `None` for a page that is not resident.
     pub fn locate(&self, addresses: &[usize]) -> io::Result<Vec<Option<u16>>> {
-        let status = self.call_move_pages(addresses, None)?;
+        let status = match self.call_move_pages(addresses, None) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                return locate_without_move_pages(addresses);
+            }
+            status => status?,
+        };
         Ok(status
             .into_iter()
             .map(|node| node.try_into().ok())
@@ -127,10 +136,32 @@ impl NumaCalls {
     }
 }
 
-fn checked(result: c_long) -> io::Result<()> {
-    if result < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(())
-    }
+/// Docker's filter refuses `move_pages` even to a container that may call `mbind`.
+fn locate_without_move_pages(addresses: &[usize]) -> io::Result<Vec<Option<u16>>> {
+    let locate = |&page: &usize| {
+        let (mut resident, mut node) = (0_u8, -1 as c_int);
+        // SAFETY: for one page the first call writes one byte, and the second one integer.
+        unsafe {
+            checked(libc::syscall(
+                libc::SYS_mincore,
+                page,
+                1_usize,
+                &raw mut resident,
+            ))?;
+            // Asking about a page that is not resident would fault it in.
+            if resident & 1 == 1 {
+                let (node, flags) = (&raw mut node, MPOL_F_NODE_OF_ADDRESS);
+                checked(libc::syscall(
+                    libc::SYS_get_mempolicy,
+                    node,
+                    0_usize,
+                    0_usize,
+                    page,
+                    flags,
+                ))?;
+            }
+        }
+        Ok(node.try_into().ok())
+    };
+    addresses.iter().map(locate).collect()
 }

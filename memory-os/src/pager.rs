@@ -1,0 +1,359 @@
+//! The backend behind both host and NUMA memory: anonymous pages, placed by a plug-in.
+#![allow(unsafe_code)]
+
+use std::fmt::Debug;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use memory_core::{
+    Access, Allocation, Backend, BackendInfo, Error, ErrorKind, Granted, Need, PageType, Request,
+    Result, StorageKind, Stream, Transfer, VirtualMemory,
+};
+
+use crate::mapping::Charge;
+use crate::pages::check_supported;
+use crate::{CpuTransfer, Extent, ForkStamp, Mapping, page_size_of};
+
+/// The alignment that keeps two blocks of host memory off one cache line.
+pub const CACHE_LINE: usize = 64;
+
+/// Decides which NUMA nodes new pages go to. The provided methods leave that to the kernel.
+pub trait Placer: Debug + Send + Sync + 'static {
+    /// Whether a page is placed the same way wherever it lies in a range, as virtual memory needs.
+    fn is_uniform(&self) -> bool {
+        true
+    }
+
+    /// Whether pages must be faulted in to prove where they are.
+    fn needs_proof(&self) -> bool {
+        false
+    }
+
+    /// Sees a whole reservation before any commit, so that commits need not split it.
+    fn prepare(&self, _reservation: Extent) -> Result<()> {
+        Ok(())
+    }
+
+    /// Places new pages that hold `size` requested bytes. If `populate` is set it faults all of
+    /// them in or fails. Returns the node that every page is known to be on.
+    ///
+    /// # Safety
+    ///
+    /// The pages are the caller's and hold nothing yet, so they may be discarded.
+    unsafe fn place(&self, pages: Extent, _size: usize, populate: bool) -> Result<Option<u16>> {
+        if populate {
+            pages.populate()?;
+        }
+        Ok(None)
+    }
+}
+
+/// The [`Placer`] that has no wishes.
+#[derive(Debug, Default)]
+pub struct Anywhere;
+
+impl Placer for Anywhere {}
+
+/// A backend that makes one mapping for each allocation or reservation.
+#[derive(Debug)]
+pub struct Pager<P> {
+    info: BackendInfo,
+    placer: P,
+    page_type: PageType,
+    page_need: Need,
+    populate: bool,
+    lock: Option<Need>,
+    made_by: ForkStamp,
+    /// Set once a reservation had to be made inaccessible, so that commits must open their pages.
+    commits_open_pages: AtomicBool,
+}
+
+impl<P: Placer> Pager<P> {
+    /// A backend of default pages that are faulted in on first touch.
+    pub fn new(name: &str, placer: P) -> Self {
+        let info = BackendInfo::new(name, StorageKind::System, Access::Direct);
+        Self {
+            info: info
+                .with_alignment(CACHE_LINE)
+                .with_granularity(crate::page_size()),
+            placer,
+            page_type: PageType::Default,
+            page_need: Need::Required,
+            populate: false,
+            lock: None,
+            made_by: ForkStamp::now(),
+            commits_open_pages: AtomicBool::new(false),
+        }
+    }
+
+    /// Chooses the type of page.
+    pub fn with_page_type(mut self, page_type: PageType, need: Need) -> Self {
+        (self.page_type, self.page_need) = (page_type, need);
+        // A preference that this machine can never meet should not cost its rounding.
+        if need == Need::Preferred
+            && let Err(error) = check_supported(page_type)
+        {
+            tracing::warn!(backend = self.info.name(), %error, "falling back to smaller pages");
+            return self.with_page_type(next_best(page_type).unwrap_or_default(), need);
+        }
+        self.info = self.info.with_granularity(page_size_of(page_type));
+        self
+    }
+
+    /// Faults every page in when it is allocated or committed.
+    pub fn populated(mut self) -> Self {
+        self.populate = true;
+        self
+    }
+
+    /// Locks every page when it is allocated or committed.
+    pub fn locked(mut self, need: Need) -> Self {
+        self.lock = Some(need);
+        self
+    }
+
+    /// The plug-in.
+    pub fn placer(&self) -> &P {
+        &self.placer
+    }
+
+    /// Gives new pages every property that was asked for.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Placer::place`].
+    unsafe fn furnish(&self, pages: Extent, request: &Request<'_>) -> Result<Granted> {
+        let collapse =
+            pages.page_type() == PageType::TransparentHuge && self.page_need == Need::Required;
+        let populate = self.populate
+            || request.is_populated()
+            || self.lock.is_some()
+            || collapse
+            || pages.is_reserved_huge()
+            || self.placer.needs_proof();
+        // SAFETY: the caller's duty is the same.
+        let node = unsafe { self.placer.place(pages, request.size(), populate) }?;
+        if collapse {
+            pages.collapse()?;
+        }
+        let locked = match self.lock {
+            // These are never swapped.
+            _ if pages.is_reserved_huge() => true,
+            None => false,
+            Some(Need::Preferred) => pages
+                .lock()
+                .inspect_err(|error| tracing::warn!(%error, "going on with unlocked pages"))
+                .is_ok(),
+            Some(_) => pages.lock().map(|()| true)?,
+        };
+        let granted = Granted::default().with_page_type(pages.page_type());
+        Ok(granted.with_node(node).with_locked(locked))
+    }
+
+    fn allocate_as(&self, page_type: PageType, request: &Request<'_>) -> Result<Allocation> {
+        let attempt =
+            Mapping::new(request.size(), request.align(), page_type).and_then(|mapping| {
+                // SAFETY: the mapping is new.
+                let granted = unsafe { self.furnish(mapping.extent(), request) }?;
+                Ok(receipt(mapping, request)
+                    .with_granted(granted)
+                    .with_zeroed(true))
+            });
+        match (attempt, next_best(page_type)) {
+            (Err(error), Some(smaller)) if self.page_need == Need::Preferred => {
+                tracing::warn!(backend = self.info.name(), %error, "falling back to smaller pages");
+                self.allocate_as(smaller, request)
+            }
+            (attempt, _) => attempt,
+        }
+    }
+
+    fn reserve_range(&self, request: &Request<'_>) -> Result<Allocation> {
+        let map =
+            |charge| Mapping::charged(request.size(), request.align(), self.page_type, charge);
+        // One usable mapping stays one entry of `vm.max_map_count` however scattered the commits.
+        // Only where overcommit is forbidden must each commit be a change of protection.
+        let mapping = map(Charge::Uncounted).or_else(|_| {
+            let mapping = map(Charge::AddressesOnly)?;
+            self.commits_open_pages.store(true, Ordering::SeqCst);
+            Ok::<_, Error>(mapping)
+        })?;
+        // Otherwise a crash would write terabytes of zeros to the core file.
+        let _ = mapping.extent().advise(libc::MADV_DONTDUMP);
+        self.placer.prepare(mapping.extent())?;
+        Ok(receipt(mapping, request))
+    }
+
+    /// A forked child does not inherit reserved huge pages; their addresses may be anyone's.
+    fn lost_its_ranges(&self) -> bool {
+        self.page_type.huge_size().is_some() && self.made_by.is_inherited()
+    }
+
+    fn signed(&self, error: Error) -> Error {
+        error.with_backend(self.info.name())
+    }
+}
+
+fn next_best(page_type: PageType) -> Option<PageType> {
+    match page_type {
+        PageType::Default | PageType::Small => None,
+        PageType::TransparentHuge => Some(PageType::Default),
+        _ => Some(PageType::TransparentHuge),
+    }
+}
+
+/// The token owns the mapping until [`redeem`].
+fn receipt(mapping: Mapping, request: &Request<'_>) -> Allocation {
+    let allocation = Allocation::new(mapping.extent().addr(), request);
+    allocation.with_token(Box::into_raw(Box::new(mapping)).expose_provenance() as u64)
+}
+
+/// # Safety
+///
+/// The allocation comes from [`receipt`], is passed once, and is no longer used.
+unsafe fn redeem(allocation: Allocation) {
+    let mapping = ptr::with_exposed_provenance_mut::<Mapping>(allocation.token() as usize);
+    // SAFETY: the token is the box that `receipt` leaked.
+    drop(unsafe { Box::from_raw(mapping) });
+}
+
+// SAFETY: each allocation is a private mapping of its own, zeroed by the kernel and aligned to at
+// least a page, that lives until it is released. Reserved huge pages are always populated, so no
+// touch can fault. The options change only while the value is owned, before it serves anyone.
+unsafe impl<P: Placer> Backend for Pager<P> {
+    fn info(&self) -> &BackendInfo {
+        &self.info
+    }
+
+    unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+        self.allocate_as(self.page_type, request)
+            .map_err(|error| self.signed(error))
+    }
+
+    unsafe fn release(&self, allocation: Allocation, _: &[Stream]) {
+        // SAFETY: the caller passes a live allocation of ours, once.
+        unsafe { redeem(allocation) }
+    }
+
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        Some(&CpuTransfer)
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        // One range cannot change from reserved huge pages to others part of the way along.
+        let may_change = self.page_need == Need::Preferred && self.page_type.huge_size().is_some();
+        (self.placer.is_uniform() && !may_change).then_some(self)
+    }
+}
+
+// SAFETY: a reservation is a private mapping of its own, so its pages are contiguous and read as
+// zero or as what was last written. Each call touches only the pages that it is given.
+unsafe impl<P: Placer> VirtualMemory for Pager<P> {
+    fn page_size(&self) -> usize {
+        self.info.granularity()
+    }
+
+    unsafe fn reserve(&self, request: &Request<'_>) -> Result<Allocation> {
+        self.reserve_range(request)
+            .map_err(|error| self.signed(error))
+    }
+
+    unsafe fn commit(&self, addr: usize, request: &Request<'_>) -> Result<Granted> {
+        if self.lost_its_ranges() {
+            let detail = "a forked child needs a huge-page backend of its own";
+            return Err(self.signed(Error::new(ErrorKind::Unavailable, "commit", detail)));
+        }
+        let pages = Extent::new(addr, request.size(), self.page_type);
+        if self.commits_open_pages.load(Ordering::SeqCst) {
+            pages.make_usable().map_err(|cause| {
+                self.signed(
+                    Error::from_io("commit", "mprotect", &cause).with_requested(pages.size()),
+                )
+            })?;
+        }
+        // SAFETY: the caller passes uncommitted pages of one of our reservations.
+        unsafe {
+            self.furnish(pages, request).map_err(|error| {
+                pages.discard();
+                self.signed(error)
+            })
+        }
+    }
+
+    unsafe fn decommit(&self, addr: usize, size: usize) {
+        if !self.lost_its_ranges() {
+            // SAFETY: the caller passes unused pages of one of our reservations.
+            unsafe { Extent::new(addr, size, self.page_type).discard() }
+        }
+    }
+
+    unsafe fn unreserve(&self, reservation: Allocation) {
+        // SAFETY: the caller passes a live reservation of ours, once.
+        unsafe { redeem(reservation) }
+    }
+}
+
+/// Gives a tuple struct around a [`Pager`] its options and its `Backend` implementation, which
+/// keeps this crate out of that struct's public signatures.
+#[macro_export]
+macro_rules! pager_backend {
+    ($backend:ty) => {
+        impl $backend {
+            /// Chooses the type of page. Sizes are rounded up to whole pages of that type.
+            ///
+            /// Required huge pages are faulted in at once, so that a shortage is an error. Preferred
+            /// ones fall back to transparent huge pages and then to default ones;
+            /// [`Block::granted`](memory_core::Block::granted) says which a block has.
+            #[must_use]
+            pub fn with_page_type(
+                self,
+                page_type: memory_core::PageType,
+                need: memory_core::Need,
+            ) -> Self {
+                Self(self.0.with_page_type(page_type, need))
+            }
+
+            /// Faults every page in when it is allocated or committed, with several threads. If the
+            /// machine or the cgroup has no room for them, that is an error and nothing is killed.
+            #[must_use]
+            pub fn populated(self) -> Self {
+                Self(self.0.populated())
+            }
+
+            /// Populates every page and keeps it out of swap, within `RLIMIT_MEMLOCK`.
+            #[must_use]
+            pub fn locked(self, need: memory_core::Need) -> Self {
+                Self(self.0.locked(need))
+            }
+        }
+
+        #[allow(unsafe_code)]
+        // SAFETY: every method that the pager implements is forwarded to it.
+        unsafe impl memory_core::Backend for $backend {
+            fn info(&self) -> &memory_core::BackendInfo {
+                self.0.info()
+            }
+            unsafe fn allocate(
+                &self,
+                request: &memory_core::Request<'_>,
+            ) -> memory_core::Result<memory_core::Allocation> {
+                // SAFETY: the caller's duties are the same.
+                unsafe { self.0.allocate(request) }
+            }
+            unsafe fn release(
+                &self,
+                allocation: memory_core::Allocation,
+                streams: &[memory_core::Stream],
+            ) {
+                // SAFETY: the caller's duties are the same.
+                unsafe { self.0.release(allocation, streams) }
+            }
+            fn transfer(&self) -> Option<&dyn memory_core::Transfer> {
+                self.0.transfer()
+            }
+            fn virtual_memory(&self) -> Option<&dyn memory_core::VirtualMemory> {
+                self.0.virtual_memory()
+            }
+        }
+    };
+}
