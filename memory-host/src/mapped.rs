@@ -1,0 +1,36 @@
+//! Memory straight from the kernel.
+
+use memory_os::{Anywhere, Pager};
+
+/// Host memory in anonymous mappings, named `host`.
+///
+/// Each allocation is a mapping of its own, of whole pages and at any alignment, so put a pool on
+/// top for small or frequent ones. It offers virtual memory: a reservation costs nothing, and
+/// neither does a committed page until it is touched.
+///
+/// ```
+/// use memory_host::prelude::*;
+/// use memory_host::HostBackend;
+///
+/// let host = Memory::new(HostBackend::new().populated().locked(Need::Preferred));
+/// let block = host.alloc(16 << 10)?;
+/// println!("locked: {}", block.granted().is_locked());
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Debug)]
+pub struct HostBackend(Pager<Anywhere>);
+
+impl HostBackend {
+    /// A backend of the system's default pages, which are faulted in on first touch.
+    pub fn new() -> Self {
+        Self(Pager::new("host", Anywhere))
+    }
+}
+
+impl Default for HostBackend {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+memory_os::pager_backend!(HostBackend);
