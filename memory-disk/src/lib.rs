@@ -1,1 +1,43 @@
-//! File-backed memory with direct I/O.
+//! File-backed memory: direct I/O in batches, and mapped files.
+//!
+//! ```
+//! use memory_disk::DiskBackend;
+//! use memory_disk::prelude::*;
+//!
+//! let disk = Memory::new(DiskBackend::new(std::env::temp_dir())?);
+//! println!("{}", disk.io_mode());
+//!
+//! let mut block = disk.alloc(1 << 20)?;
+//! block.write_at(100, b"spilled")?;
+//! let mut back = [0u8; 7];
+//! block.read_at(100, &mut back)?;
+//! assert_eq!(&back, b"spilled");
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! | For | Use |
+//! |---|---|
+//! | Many blocks in one scratch file, a pool or a tier | [`DiskBackend`] |
+//! | One file, scratch or named | [`DiskStorage`] |
+//! | A file that the CPU addresses | [`MappedFile`] |
+//! | Requiring or turning off direct I/O and io_uring | [`DiskOptions`], [`IoMode`] |
+
+mod backend;
+mod engine;
+mod file;
+mod mapped;
+mod mode;
+mod open;
+mod options;
+mod reserve;
+mod space;
+mod storage;
+mod sys;
+mod transfer;
+
+pub use backend::DiskBackend;
+pub use mapped::MappedFile;
+pub use memory_core::prelude;
+pub use mode::{Fallback, IoMode};
+pub use options::DiskOptions;
+pub use storage::DiskStorage;

@@ -1,0 +1,168 @@
+//! Runs batches of reads and writes: aligned ones on a ring, the rest on threads.
+#![allow(unsafe_code)]
+
+mod blocking;
+mod claims;
+mod job;
+mod plan;
+mod ring;
+mod workers;
+
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
+use std::{io, mem, thread};
+
+use memory_core::{Deadline, Fence, Progress, Result};
+use memory_os::ForkStamp;
+use nix::sys::signal::{SigSet, Signal};
+
+pub(crate) use blocking::{aligned, move_sectors};
+pub(crate) use claims::Claims;
+pub(crate) use plan::{Extent, Geometry};
+
+use crate::file::DiskFile;
+use job::{Batch, Job, Ticket};
+use plan::Route;
+use ring::Ring;
+use workers::Workers;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Read,
+    Write,
+}
+
+impl Direction {
+    fn verb(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    ring: Option<Arc<Ring>>,
+    workers: Arc<Workers>,
+    stamp: ForkStamp,
+}
+
+impl Engine {
+    pub(crate) fn with_threads() -> Arc<Self> {
+        Self::new(None, Arc::default())
+    }
+
+    pub(crate) fn with_ring() -> io::Result<Arc<Self>> {
+        let workers = Arc::default();
+        Ok(Self::new(Some(Ring::start(&workers)?), workers))
+    }
+
+    /// One ring for all the single files that a thread opens, which may be thousands. A ring
+    /// costs a thread and two descriptors.
+    pub(crate) fn with_shared_ring() -> io::Result<Arc<Self>> {
+        thread_local!(static LAST: RefCell<Weak<Engine>> = const { RefCell::new(Weak::new()) });
+        let last = LAST.try_with(|last| last.borrow().upgrade()).ok().flatten();
+        if let Some(engine) = last.filter(|last| !last.stamp.is_inherited() && last.has_ring()) {
+            return Ok(engine);
+        }
+        let engine = Self::with_ring()?;
+        let _ = LAST.try_with(|last| last.replace(Arc::downgrade(&engine)));
+        Ok(engine)
+    }
+
+    fn new(ring: Option<Arc<Ring>>, workers: Arc<Workers>) -> Arc<Self> {
+        Arc::new(Self {
+            ring,
+            workers,
+            stamp: ForkStamp::now(),
+        })
+    }
+
+    pub(crate) fn has_ring(&self) -> bool {
+        self.ring.as_ref().is_some_and(|ring| !ring.is_broken())
+    }
+
+    /// Starts the reads and the writes once every fence of `after` is done.
+    ///
+    /// # Safety
+    ///
+    /// Until the fence has stopped, the memory of `writes` must be readable, and that of `reads`
+    /// writable and unaliased.
+    pub(crate) unsafe fn submit(
+        self: &Arc<Self>,
+        file: &Arc<DiskFile>,
+        reads: Vec<Extent>,
+        writes: Vec<Extent>,
+        after: &[Fence],
+    ) -> Result<Fence> {
+        let batch = Batch::new(file);
+        let mut jobs = Vec::with_capacity(reads.len() + writes.len());
+        for (direction, extents) in [(Direction::Read, reads), (Direction::Write, writes)] {
+            jobs.extend(file.geometry().plan(extents).into_iter().map(|operation| {
+                // SAFETY: the segments are parts of the extents, and the fence follows the batch.
+                unsafe { Job::new(&batch, direction, operation) }
+            }));
+        }
+        let fence = Fence::new(batch.completion());
+        let done = |fence: &Fence| matches!(fence.poll(), Progress::Done);
+        if after.iter().all(done) {
+            self.dispatch(jobs);
+            return Ok(fence);
+        }
+        // Not on a worker: the fences may themselves be waiting for disk I/O.
+        let (engine, gate) = (Arc::clone(self), Fence::all(after.iter().cloned()));
+        spawn("memory-disk-gate", move || {
+            match gate.wait(Deadline::NEVER) {
+                Ok(()) => engine.dispatch(jobs),
+                Err(error) => batch.fail(error),
+            }
+        })
+        .map_err(|cause| file.error("start a thread", &cause))?;
+        Ok(fence)
+    }
+
+    fn dispatch(&self, jobs: Vec<Job>) {
+        let ticket = if jobs.len() == 1 {
+            Job::offer
+        } else {
+            Ticket::Held
+        };
+        let mut aligned = Vec::with_capacity(jobs.len());
+        for job in jobs {
+            match job.operation().route {
+                Route::Aligned => aligned.push(ticket(job)),
+                Route::Bounced | Route::Tail => self.workers.push(ticket(job)),
+            }
+        }
+        if let Some(ring) = &self.ring
+            && !aligned.is_empty()
+        {
+            ring.push(&mut aligned);
+        }
+        aligned.into_iter().for_each(|job| self.workers.push(job));
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.stamp.is_inherited() {
+            // The doorbell is the parent's, and the locks may have been held at the fork.
+            mem::forget((self.ring.take(), Arc::clone(&self.workers)));
+            return;
+        }
+        if let Some(ring) = &self.ring {
+            ring.close();
+        }
+        self.workers.close();
+    }
+}
+
+/// Starts a thread on which a write past the file size limit is an error and not a signal.
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let thread = thread::Builder::new().name(name.into()).spawn(|| {
+        let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+        work();
+    });
+    thread.map(drop)
+}

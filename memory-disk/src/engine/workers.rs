@@ -1,0 +1,74 @@
+//! Threads for blocking I/O. They start when there is work for them and leave when there is none.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::job::Ticket;
+use memory_core::internal::lock;
+
+/// Also the queue depth that the device sees where io_uring is blocked.
+const MOST_THREADS: usize = 32;
+const LINGER: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Default)]
+pub(super) struct Workers {
+    state: Mutex<State>,
+    work: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    queue: VecDeque<Ticket>,
+    threads: usize,
+    idle: usize,
+    closed: bool,
+}
+
+impl Workers {
+    pub(super) fn push(self: &Arc<Self>, ticket: Ticket) {
+        let mut state = lock(&self.state);
+        state.queue.push_back(ticket);
+        let short_handed = state.queue.len() > state.idle && state.threads < MOST_THREADS;
+        state.threads += usize::from(short_handed);
+        drop(state);
+        if !short_handed {
+            return self.work.notify_one();
+        }
+        let workers = Arc::clone(self);
+        if super::spawn("memory-disk-io", move || workers.serve(LINGER)).is_err() {
+            // Out of threads: the caller stands in for the one that was counted.
+            self.serve(Duration::ZERO);
+        }
+    }
+
+    /// Lets the threads go as soon as the queue is empty.
+    pub(super) fn close(&self) {
+        lock(&self.state).closed = true;
+        self.work.notify_all();
+    }
+
+    fn serve(&self, linger: Duration) {
+        let mut bounce = Vec::new();
+        while let Some(ticket) = self.next(linger) {
+            if let Some(job) = ticket.redeem() {
+                job.run(&mut bounce);
+            }
+        }
+    }
+
+    fn next(&self, linger: Duration) -> Option<Ticket> {
+        let mut state = lock(&self.state);
+        state.idle += 1;
+        let (mut state, _) = self
+            .work
+            .wait_timeout_while(state, linger, |state| {
+                state.queue.is_empty() && !state.closed
+            })
+            .unwrap_or_else(PoisonError::into_inner);
+        state.idle -= 1;
+        let ticket = state.queue.pop_front();
+        state.threads -= usize::from(ticket.is_none());
+        ticket
+    }
+}

@@ -1,0 +1,196 @@
+//! An open file, and what its file system can do.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use memory_core::internal::lock;
+use memory_core::{Error, ErrorKind, Need, Result, StorageKind};
+use memory_os::{ForkStamp, page_size};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+use crate::engine::{Claims, Geometry};
+use crate::sys::{self, Alignment};
+use crate::{Fallback, open};
+
+/// The name of this backend in errors and reports.
+pub(crate) const NAME: &str = "disk";
+
+pub(crate) fn io_error(operation: &'static str, path: &Path, cause: &io::Error) -> Error {
+    Error::from_io(operation, path.display(), cause).with_backend(NAME)
+}
+
+#[derive(Debug)]
+pub(crate) struct DiskFile {
+    handle: File,
+    /// The same file without `O_DIRECT`, if it has a tail.
+    cached: Option<File>,
+    /// For a scratch file, its folder.
+    path: PathBuf,
+    geometry: Geometry,
+    /// The unit in which the file system gives and takes back space.
+    block: usize,
+    claims: Claims,
+    fallbacks: Mutex<Vec<Fallback>>,
+    stamp: ForkStamp,
+}
+
+impl DiskFile {
+    pub(crate) fn scratch(folder: &Path, direct_io: Option<Need>) -> Result<Self> {
+        let (handle, unnamed) =
+            open::scratch(folder).map_err(|cause| io_error("make a file", folder, &cause))?;
+        let mut file = Self::buffered(handle, folder)?;
+        if !unnamed {
+            file.note(Fallback::NoTmpfile);
+        }
+        file.bypass_cache(direct_io)?;
+        Ok(file)
+    }
+
+    pub(crate) fn buffered(handle: File, path: &Path) -> Result<Self> {
+        let status = handle.metadata();
+        let status = status.map_err(|cause| io_error("open", path, &cause))?;
+        if !status.is_file() {
+            let detail = format!("{} is not a regular file", path.display());
+            return Err(Error::new(ErrorKind::InvalidInput, "open", detail).with_backend(NAME));
+        }
+        // Network file systems give their transfer size here, which can be megabytes.
+        let block = match status.blksize() as usize {
+            block @ ..=0x1_0000 if block.is_power_of_two() => block.max(4096),
+            _ => page_size(),
+        };
+        Ok(Self {
+            handle,
+            cached: None,
+            path: path.into(),
+            geometry: Geometry {
+                alignment: Alignment::NONE,
+                tail: usize::MAX,
+            },
+            block,
+            claims: Claims::default(),
+            fallbacks: Mutex::default(),
+            stamp: ForkStamp::now(),
+        })
+    }
+
+    /// Turns direct I/O on if it is wanted and can be had. Setting the flag afterwards, and not in
+    /// `open`, means that a refusal cannot leave a newly created file behind.
+    pub(crate) fn bypass_cache(&mut self, need: Option<Need>) -> Result<()> {
+        let Some(need) = need else { return Ok(()) };
+        // Where the kernel cannot say, no device's sector is larger than these.
+        let guess = self.block.max(page_size());
+        let Alignment { memory, sector } =
+            sys::direct_alignment(&self.handle).unwrap_or(Alignment {
+                memory: guess,
+                sector: guess,
+            });
+        // A file system that answers zero may take the flag and then use the cache all the same.
+        let granted = memory.is_power_of_two()
+            && sector.is_power_of_two()
+            && fcntl(&self.handle, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_ok();
+        if granted {
+            let sector = sector.max(memory);
+            self.geometry.alignment = Alignment { memory, sector };
+            self.block = self.block.max(sector);
+        } else if need == Need::Required {
+            let path = self.path.display();
+            let detail = format!("{path}: direct I/O is required, and the file system has none");
+            return Err(Error::new(ErrorKind::Unsupported, "open", detail).with_backend(NAME));
+        } else {
+            self.note(Fallback::NoDirectIo);
+        }
+        Ok(())
+    }
+
+    /// Keeps writes from lengthening a named file of `len` bytes.
+    pub(crate) fn end_at(&mut self, len: usize) -> io::Result<()> {
+        let sector = self.geometry.alignment.sector;
+        if len.is_multiple_of(sector) {
+            return Ok(());
+        }
+        let cached = OpenOptions::new().read(true).write(true).open(&self.path)?;
+        if !self.is(&cached.metadata()?)? {
+            return Err(io::Error::other("it was replaced while being opened"));
+        }
+        self.cached = Some(cached);
+        // A page is either cached or direct, never both.
+        self.geometry.tail = len - len % self.block.max(page_size());
+        Ok(())
+    }
+
+    /// Whether `other` describes this very file.
+    pub(crate) fn is(&self, other: &std::fs::Metadata) -> io::Result<bool> {
+        let own = self.handle.metadata()?;
+        Ok((own.dev(), own.ino()) == (other.dev(), other.ino()))
+    }
+
+    pub(crate) fn handle(&self) -> &File {
+        &self.handle
+    }
+
+    pub(crate) fn cached(&self) -> &File {
+        self.cached.as_ref().unwrap_or(&self.handle)
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn kind(&self) -> StorageKind {
+        StorageKind::Disk(self.handle.as_raw_fd() as u64)
+    }
+
+    pub(crate) fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    pub(crate) fn is_direct(&self) -> bool {
+        self.geometry.alignment != Alignment::NONE
+    }
+
+    pub(crate) fn block(&self) -> usize {
+        self.block
+    }
+
+    pub(crate) fn claims(&self) -> &Claims {
+        &self.claims
+    }
+
+    /// A forked child shares the file with its parent, and must leave it alone.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.stamp.is_inherited()
+    }
+
+    pub(crate) fn check_owner(&self, operation: &'static str) -> Result<()> {
+        if self.is_inherited() {
+            let detail = "the file belongs to the process that this one was forked from";
+            return Err(Error::new(ErrorKind::Unavailable, operation, detail).with_backend(NAME));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note(&self, fallback: Fallback) {
+        let mut noted = lock(&self.fallbacks);
+        if !noted.contains(&fallback) {
+            noted.push(fallback);
+            drop(noted);
+            tracing::warn!(path = %self.path.display(), %fallback, "disk fallback");
+        }
+    }
+
+    pub(crate) fn fell_back(&self, fallback: Fallback) -> bool {
+        lock(&self.fallbacks).contains(&fallback)
+    }
+
+    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
+        lock(&self.fallbacks).clone()
+    }
+
+    pub(crate) fn error(&self, operation: &'static str, cause: &io::Error) -> Error {
+        io_error(operation, &self.path, cause)
+    }
+}

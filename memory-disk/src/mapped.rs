@@ -1,0 +1,136 @@
+//! Files that the CPU addresses.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::path::Path;
+
+use memmap2::{MmapOptions, MmapRaw};
+use memory_core::{
+    Access, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut, Result, Span,
+    StorageKind,
+};
+
+use crate::{DiskOptions, DiskStorage, IoMode};
+
+/// A mapped file, which the kernel pages in and out. Its space is reserved first, so touching it
+/// on a full disk does not raise `SIGBUS`.
+///
+/// A scratch file is host memory like any other, and gives slices.
+///
+/// ```
+/// use memory_disk::MappedFile;
+/// use memory_disk::prelude::*;
+///
+/// let mut table = MappedFile::scratch(std::env::temp_dir(), 8 << 20)?;
+/// table.as_typed_mut::<u64>()?[1000] = 7;
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// Any program may change or shorten a named file, so it gives no slice, and safe copies go
+/// through the file and not the mapping: past a new end they fail where a pointer would fault.
+/// As a descriptor it is the file. [`as_ptr`](Self::as_ptr) is the mapping.
+#[derive(Debug)]
+pub struct MappedFile {
+    map: MmapRaw,
+    storage: DiskStorage,
+}
+
+/// Copies must meet the mapping in the page cache.
+const CACHED: DiskOptions = DiskOptions {
+    direct_io: None,
+    io_uring: None,
+    truncate: false,
+};
+
+impl MappedFile {
+    /// Maps a [`DiskStorage::scratch`] file. A forked child shares its pages, and must not write
+    /// them.
+    pub fn scratch(folder: impl AsRef<Path>, size: usize) -> Result<Self> {
+        Self::map(DiskStorage::scratch_with(folder, size, CACHED)?)
+    }
+
+    /// Maps a [`DiskStorage::named`] file.
+    pub fn named(path: impl AsRef<Path>, size: usize) -> Result<Self> {
+        Self::map(DiskStorage::named_with(path, size, CACHED)?)
+    }
+
+    /// Maps the whole of the file at `path`, which must exist.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::map(DiskStorage::open_with(path, CACHED)?)
+    }
+
+    fn map(storage: DiskStorage) -> Result<Self> {
+        let file = storage.file();
+        let map = MmapOptions::new()
+            .len(storage.size())
+            .map_raw(file.handle())
+            .map_err(|cause| file.error("map", &cause))?;
+        Ok(Self { map, storage })
+    }
+
+    /// The first byte of the mapping. Following it into a named file is sound only while you know
+    /// that nothing else changes those bytes or shortens the file.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.map.as_mut_ptr()
+    }
+
+    /// The absolute path of a named file.
+    pub fn path(&self) -> Option<&Path> {
+        self.storage.path()
+    }
+
+    /// What the file system refused. Its I/O is always buffered.
+    pub fn io_mode(&self) -> IoMode {
+        self.storage.io_mode()
+    }
+
+    /// Returns when every write, through the mapping too, would survive a power failure.
+    pub fn sync(&self) -> Result<()> {
+        // On Linux a shared mapping is the page cache, so syncing the file covers it.
+        self.storage.sync()
+    }
+}
+
+// SAFETY: a named file is its storage. A scratch file is reachable only through this value, whose
+// mapping covers it, has space behind every page and lives as long as the value.
+unsafe impl Region for MappedFile {
+    fn span(&self) -> Span<'_> {
+        if self.path().is_some() {
+            return self.storage.span();
+        }
+        let addr = self.as_ptr().expose_provenance();
+        Span::new(addr, self.size(), StorageKind::System, Access::Direct)
+    }
+}
+
+// SAFETY: as above; the value cannot be cloned.
+unsafe impl RegionMut for MappedFile {
+    fn span_mut(&mut self) -> Span<'_> {
+        Self::span(self)
+    }
+}
+
+// SAFETY: the default range is the span, and neither the file nor the mapping moves with the value.
+unsafe impl NixlCompatible for MappedFile {}
+
+impl MemoryDescriptor for MappedFile {
+    fn addr(&self) -> usize {
+        self.span().addr()
+    }
+
+    fn size(&self) -> usize {
+        self.storage.size()
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.span().kind()
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        None
+    }
+}

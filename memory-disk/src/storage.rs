@@ -1,0 +1,249 @@
+//! One whole file as a region.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::fs::{self, OpenOptions};
+use std::path::Path;
+use std::{fmt, io};
+
+use memory_core::{
+    Access, Error, ErrorKind, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut,
+    Request, Result, Span, StorageKind,
+};
+
+use crate::engine::Engine;
+use crate::file::{DiskFile, NAME, io_error};
+use crate::sys::uninterrupted;
+use crate::transfer::{FileTransfer, Started};
+use crate::{DiskOptions, IoMode};
+
+/// A file whose space is reserved up front: an unnamed scratch file, or a named one that holds
+/// your bytes and nothing else.
+///
+/// Read and write it with [`RegionExt`](memory_core::RegionExt) and [`copy`](memory_core::copy),
+/// at any offset and length.
+///
+/// ```
+/// use memory_disk::DiskStorage;
+/// use memory_disk::prelude::*;
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("weights");
+/// let mut file = DiskStorage::named(&path, 5)?;
+/// file.write_at(0, b"hello")?;
+/// file.sync()?;
+/// drop(file);
+/// assert_eq!(std::fs::read(&path)?, b"hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct DiskStorage {
+    transfer: FileTransfer,
+    size: usize,
+    named: bool,
+}
+
+impl DiskStorage {
+    /// `size` zero bytes in a file in `folder` that has no name, and so vanishes however the
+    /// process ends.
+    pub fn scratch(folder: impl AsRef<Path>, size: usize) -> Result<Self> {
+        Self::scratch_with(folder, size, DiskOptions::new())
+    }
+
+    /// [`scratch`](Self::scratch), with options.
+    pub fn scratch_with(
+        folder: impl AsRef<Path>,
+        size: usize,
+        options: DiskOptions,
+    ) -> Result<Self> {
+        Request::new(size).check()?;
+        let file = DiskFile::scratch(folder.as_ref(), options.direct_io)?;
+        let engine = Started::new(options.io_uring, Engine::with_shared_ring)?;
+        file.reserve(0..size.next_multiple_of(file.block()))
+            .map_err(|error| error.with_requested(size))?;
+        Ok(Self {
+            transfer: engine.serve(file),
+            size,
+            named: false,
+        })
+    }
+
+    /// The file at `path`, which is made if it is missing and padded with zeros if it is shorter
+    /// than `size`. A longer file is opened whole. It stays after drop.
+    ///
+    /// After a failure a new file is gone again and an old one is as it was.
+    pub fn named(path: impl AsRef<Path>, size: usize) -> Result<Self> {
+        Self::named_with(path, size, DiskOptions::new())
+    }
+
+    /// [`named`](Self::named), with options.
+    pub fn named_with(path: impl AsRef<Path>, size: usize, options: DiskOptions) -> Result<Self> {
+        Request::new(size).check()?;
+        let path = absolute(path.as_ref())?;
+        match read_write().create_new(true).open(&path) {
+            Ok(handle) => Self::adopt(handle, &path, Some(size), options).inspect_err(|_| {
+                let _ = fs::remove_file(&path);
+            }),
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                Self::existing(&path, Some(size), options)
+            }
+            Err(cause) => Err(io_error("make a file", &path, &cause)),
+        }
+    }
+
+    /// The whole of the file at `path`, which must exist. It stays after drop.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, DiskOptions::new())
+    }
+
+    /// [`open`](Self::open), with options. It never truncates.
+    pub fn open_with(path: impl AsRef<Path>, options: DiskOptions) -> Result<Self> {
+        Self::existing(&absolute(path.as_ref())?, None, options)
+    }
+
+    fn existing(path: &Path, size: Option<usize>, options: DiskOptions) -> Result<Self> {
+        let handle = read_write().open(path);
+        let handle = handle.map_err(|cause| io_error("open", path, &cause))?;
+        Self::adopt(handle, path, size, options)
+    }
+
+    fn adopt(
+        handle: fs::File,
+        path: &Path,
+        size: Option<usize>,
+        options: DiskOptions,
+    ) -> Result<Self> {
+        let engine = Started::new(options.io_uring, Engine::with_shared_ring)?;
+        let mut file = DiskFile::buffered(handle, path)?;
+        let (before, _) = file.sizes()?;
+        let size = match size {
+            Some(size) if options.truncate => size,
+            size => before.max(size.unwrap_or(0)),
+        };
+        let mut prepare = || {
+            file.reserve_whole(size)
+                .map_err(|error| error.with_requested(size))?;
+            file.bypass_cache(options.direct_io)?;
+            file.end_at(size)
+                .map_err(|cause| file.error("open", &cause))?;
+            // Last, because it cannot be undone.
+            file.shorten_to(size)
+                .map_err(|cause| file.error("truncate", &cause))
+        };
+        if let Err(error) = prepare() {
+            let _ = file.shorten_to(before);
+            return Err(error);
+        }
+        Ok(Self {
+            transfer: engine.serve(file),
+            size,
+            named: true,
+        })
+    }
+
+    /// The absolute path of a named file.
+    pub fn path(&self) -> Option<&Path> {
+        self.named.then(|| self.file().path())
+    }
+
+    /// How the file is being read and written.
+    pub fn io_mode(&self) -> IoMode {
+        self.transfer.mode()
+    }
+
+    /// Returns when every finished write, and the file's name, would survive a power failure.
+    pub fn sync(&self) -> Result<()> {
+        let file = self.file();
+        uninterrupted(|| file.handle().sync_all())
+            .and_then(|()| {
+                self.path()
+                    .and_then(Path::parent)
+                    .map_or(Ok(()), sync_folder)
+            })
+            .map_err(|cause| file.error("sync", &cause))
+    }
+
+    /// Closes the file and deletes it. Fails, deleting nothing, if its path now names another.
+    pub fn remove(self) -> Result<()> {
+        let (file, Some(path)) = (self.file(), self.path()) else {
+            return Ok(());
+        };
+        file.check_owner("remove")?;
+        let failed = |cause| file.error("remove", &cause);
+        let found = fs::metadata(path).map_err(failed)?;
+        if !file.is(&found).map_err(failed)? {
+            let detail = format!("{} is now another file", path.display());
+            return Err(Error::new(ErrorKind::Stale, "remove", detail).with_backend(NAME));
+        }
+        fs::remove_file(path).map_err(failed)
+    }
+
+    pub(crate) fn file(&self) -> &DiskFile {
+        self.transfer.file()
+    }
+}
+
+fn read_write() -> OpenOptions {
+    OpenOptions::new().read(true).write(true).clone()
+}
+
+/// The working folder may change before the path is used again.
+fn absolute(path: &Path) -> Result<std::path::PathBuf> {
+    std::path::absolute(path).map_err(|cause| io_error("open", path, &cause))
+}
+
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied};
+    match fs::File::open(folder).and_then(|folder| folder.sync_all()) {
+        // A folder may be unreadable, and some file systems do not sync folders.
+        Err(cause) if matches!(cause.kind(), InvalidInput | PermissionDenied) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+// SAFETY: the span is the open file, served by its transfer. It gives no slice, so whatever else
+// does to a named file can only change the bytes that a copy sees, or fail it.
+unsafe impl Region for DiskStorage {
+    fn span(&self) -> Span<'_> {
+        Span::new(0, self.size, self.file().kind(), Access::Opaque)
+            .with_transfer(Some(&self.transfer))
+    }
+}
+
+// SAFETY: as above; the storage cannot be cloned.
+unsafe impl RegionMut for DiskStorage {
+    fn span_mut(&mut self) -> Span<'_> {
+        Self::span(self)
+    }
+}
+
+// SAFETY: the default range is the span, and the descriptor does not change when the value moves.
+unsafe impl NixlCompatible for DiskStorage {}
+
+impl MemoryDescriptor for DiskStorage {
+    fn addr(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.file().kind()
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        None
+    }
+}
+
+impl fmt::Debug for DiskStorage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (size, path) = (self.size, self.file().path());
+        write!(f, "DiskStorage({size} bytes in {path:?})")
+    }
+}

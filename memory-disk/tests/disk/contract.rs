@@ -1,0 +1,6 @@
+use memory_core::conformance;
+use memory_disk::*;
+#[test]
+fn conforms() {
+    conformance::check(DiskBackend::new(env!("CARGO_TARGET_TMPDIR")).unwrap()).unwrap();
+}

@@ -1,0 +1,3 @@
+//! The disk backend and its storage types, on the file system of the build folder.
+
+mod contract;
