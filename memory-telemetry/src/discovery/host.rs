@@ -1,0 +1,55 @@
+//! The host's memory and its NUMA nodes.
+
+use std::path::Path;
+
+use memory_core::Result;
+use memory_os::HostCapacity;
+
+use super::resource::Figures;
+use super::{CapacitySource, MemoryResource, MemoryResourceKind, unavailable};
+
+pub(super) fn whole(root: &Path) -> MemoryResource {
+    let capacity = HostCapacity::read(root);
+    let figures = Figures {
+        total: capacity.total,
+        available: capacity.available,
+        source: if capacity.limited_by_cgroup {
+            CapacitySource::Cgroup
+        } else {
+            CapacitySource::OperatingSystem
+        },
+    };
+    MemoryResource::new("host", "Host memory", MemoryResourceKind::Host, figures)
+}
+
+/// The nodes that have memory.
+#[cfg(feature = "numa")]
+pub(super) fn nodes(root: &Path) -> Result<Vec<MemoryResource>> {
+    let topology = memory_numa::Topology::read(root);
+    let nodes = topology.nodes().iter().filter(|node| node.has_memory());
+    let resources = nodes.map(|node| {
+        let figures = Figures {
+            total: node.total_bytes,
+            available: node.available_bytes,
+            source: CapacitySource::OperatingSystem,
+        };
+        let (id, name) = (format!("numa:{}", node.id), format!("Node {}", node.id));
+        MemoryResource::new(id, name, MemoryResourceKind::Host, figures)
+    });
+    Ok(resources.collect())
+}
+
+#[cfg(not(feature = "numa"))]
+pub(super) fn nodes(_root: &Path) -> Result<Vec<MemoryResource>> {
+    Err(super::feature_is_off("numa"))
+}
+
+pub(super) fn live_node(node: u16) -> Result<MemoryResource> {
+    let id = format!("numa:{node}");
+    let nodes = nodes(Path::new("/"))?;
+    let found = nodes.iter().find(|node| node.id == id).cloned();
+    found.ok_or_else(|| {
+        let ids: Vec<&str> = nodes.iter().map(|node| node.id.as_str()).collect();
+        unavailable(format!("the nodes with memory are {}", ids.join(", "))).with_backend(id)
+    })
+}

@@ -1,0 +1,123 @@
+//! All the memory of a machine.
+
+use std::path::Path;
+
+use memory_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{MemoryResource, ProcessUsage, devices, host, unavailable};
+
+/// All the memory of a machine, and the reason for whatever could not be probed.
+///
+/// ```
+/// let inventory = memory_telemetry::Inventory::discover();
+/// for resource in inventory.resources() {
+///     println!("{}: {:?} bytes available", resource.id, resource.available_bytes);
+/// }
+/// for failure in inventory.failures() {
+///     println!("{}: {}", failure.probe, failure.reason);
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Inventory {
+    /// The host comes first.
+    pub(super) resources: Vec<MemoryResource>,
+    failures: Vec<ProbeFailure>,
+    process: ProcessUsage,
+}
+
+/// A probe that gave no answer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ProbeFailure {
+    /// `host`, `numa`, `cuda`, `nvml`, `rocm`, `drm` or `disk`.
+    pub probe: String,
+    /// Why, for people.
+    pub reason: String,
+}
+
+impl Inventory {
+    /// Probes the running system, with the temporary folder as the disk.
+    pub fn discover() -> Self {
+        let mut inventory = Self::with_host(Path::new("/"));
+        devices::add_live(&mut inventory);
+        match MemoryResource::discover("disk") {
+            Ok(disk) => inventory.resources.push(disk),
+            Err(cause) => inventory.note("disk", &cause),
+        }
+        inventory
+    }
+
+    /// Reads the `proc` and `sys` trees captured under `root`, and loads no driver. A missing file
+    /// makes a figure unknown; it fails only if `root` holds neither tree.
+    pub fn read(root: impl AsRef<Path>) -> Result<Self> {
+        let root = root.as_ref();
+        std::fs::read_dir(root).map_err(|e| Error::from_io("discover", root.display(), &e))?;
+        if !["proc", "sys"].iter().any(|tree| root.join(tree).is_dir()) {
+            let detail = format!("{} holds neither `proc` nor `sys`", root.display());
+            return Err(unavailable(detail));
+        }
+        let mut inventory = Self::with_host(root);
+        devices::add_captured(&mut inventory, root);
+        Ok(inventory)
+    }
+
+    /// The host, then its nodes, the GPUs and the disk.
+    ///
+    /// Do not add up those for which [`MemoryResource::is_host_memory`] holds.
+    pub fn resources(&self) -> &[MemoryResource] {
+        &self.resources
+    }
+
+    /// The resource with this id.
+    pub fn resource(&self, id: &str) -> Option<&MemoryResource> {
+        self.resources.iter().find(|resource| resource.id == id)
+    }
+
+    /// The host's memory, which is always listed.
+    pub fn host(&self) -> &MemoryResource {
+        &self.resources[0]
+    }
+
+    /// The probes that gave no answer.
+    pub fn failures(&self) -> &[ProbeFailure] {
+        &self.failures
+    }
+
+    /// The process's own use of host memory.
+    pub fn process(&self) -> ProcessUsage {
+        self.process
+    }
+
+    fn with_host(root: &Path) -> Self {
+        let mut inventory = Self {
+            resources: vec![host::whole(root)],
+            failures: Vec::new(),
+            process: ProcessUsage::read(root),
+        };
+        if inventory.host().available_bytes.is_none() {
+            let meminfo = root.join("proc/meminfo");
+            let cause = format!("{} is missing or lacks the figures", meminfo.display());
+            inventory.note("host", &unavailable(cause));
+        }
+        match host::nodes(root) {
+            Ok(nodes) => inventory.resources.extend(nodes),
+            Err(cause) => inventory.note("numa", &cause),
+        }
+        inventory
+    }
+
+    pub(super) fn note(&mut self, probe: &str, cause: &Error) {
+        // The probe's name and the list's title already say what the start of the message says.
+        let message = cause.to_string();
+        let start = format!("{}: unavailable: ", cause.operation());
+        let reason = message.split_once(&start).map_or(&*message, |(_, r)| r);
+        let failure = ProbeFailure {
+            probe: probe.to_owned(),
+            reason: reason.to_owned(),
+        };
+        if !self.failures.contains(&failure) {
+            self.failures.push(failure);
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! NVIDIA GPUs as the management library shows them. Asking it costs no GPU memory.
+
+use std::sync::OnceLock;
+
+use memory_core::{Error, Result};
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
+
+use super::resource::Figures;
+use super::{CapacitySource, DeviceIdentity, MemoryResource, unavailable};
+
+/// What NVML knows of a GPU or of a MIG instance.
+pub(super) struct Gpu {
+    pub(super) name: String,
+    pub(super) identity: DeviceIdentity,
+    pub(super) figures: Result<Figures>,
+}
+
+pub(super) fn gpus() -> Result<Vec<Result<Gpu>>> {
+    let nvml = library()?;
+    let count = nvml.device_count().map_err(failure)?;
+    let gpu = |index| Ok(describe(&nvml.device_by_index(index).map_err(failure)?));
+    Ok((0..count).map(gpu).collect())
+}
+
+/// A UUID that NVML does not know never falls back on the PCI address: for a MIG instance that
+/// would give the figures of the whole card.
+pub(super) fn find(wanted: &DeviceIdentity) -> Result<Gpu> {
+    let nvml = library()?;
+    let device = match (wanted.bare_uuid(), wanted.pci_name()) {
+        // CUDA gives the sixteen bytes without saying which kind of UUID they are.
+        (Some(uuid), _) => (nvml.device_by_uuid(format!("GPU-{uuid}")))
+            .or_else(|_| nvml.device_by_uuid(format!("MIG-{uuid}")))
+            .or_else(|_| nvml.device_by_uuid(wanted.uuid.as_deref().unwrap_or_default())),
+        (None, Some(address)) => nvml.device_by_pci_bus_id(address),
+        (None, None) => Err(NvmlError::NotFound),
+    };
+    Ok(describe(&device.map_err(failure)?))
+}
+
+fn describe(device: &Device<'_>) -> Gpu {
+    let mut identity = DeviceIdentity::new("");
+    identity.uuid = device.uuid().ok();
+    if let Ok(pci) = device.pci_info() {
+        identity.pci_bus_id = memory_os::pci_name(&pci.bus_id).unwrap_or(pci.bus_id);
+        identity.vendor_id = Some(pci.pci_device_id & 0xffff);
+        identity.device_id = Some(pci.pci_device_id >> 16);
+    }
+    let figures = match device.memory_info() {
+        Ok(memory) => Ok(Figures::known(
+            memory.total,
+            Some(memory.free),
+            CapacitySource::Nvml,
+        )),
+        // This is how NVML describes a GPU whose memory is the host's.
+        Err(NvmlError::NotSupported) => Ok(MemoryResource::host().figures()),
+        Err(cause) => Err(failure(cause)),
+    };
+    Gpu {
+        name: device.name().unwrap_or_else(|_| "NVIDIA GPU".to_owned()),
+        identity,
+        figures,
+    }
+}
+
+/// Starting NVML can take seconds, so it stays loaded. A failure is tried again next time.
+fn library() -> Result<&'static Nvml> {
+    static NVML: OnceLock<Nvml> = OnceLock::new();
+    if let Some(nvml) = NVML.get() {
+        return Ok(nvml);
+    }
+    let nvml = Nvml::init().map_err(failure)?;
+    Ok(NVML.get_or_init(|| nvml))
+}
+
+fn failure(cause: NvmlError) -> Error {
+    unavailable(match cause {
+        NvmlError::LibloadingError(_) => {
+            "NVML (libnvidia-ml.so.1) cannot be loaded; it comes with NVIDIA's driver".to_owned()
+        }
+        cause => format!("NVML: {cause}"),
+    })
+}

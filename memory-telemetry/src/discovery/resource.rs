@@ -1,0 +1,250 @@
+//! One kind of memory and its capacity.
+
+use std::path::Path;
+
+use memory_core::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{DeviceIdentity, devices, disk, host};
+use crate::MemoryBudget;
+
+/// Where a resource's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MemoryResourceKind {
+    /// The host's memory, or a part of it such as a NUMA node.
+    Host,
+    /// A GPU or another accelerator.
+    Device,
+    /// A file system.
+    Disk,
+}
+
+/// Who gave a resource's figures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CapacitySource {
+    /// The kernel, for the whole machine, a node or a file system.
+    OperatingSystem,
+    /// A cgroup whose limit is below the machine's memory.
+    Cgroup,
+    /// NVIDIA's management library.
+    Nvml,
+    /// The kernel's `amdgpu` driver, through sysfs.
+    Drm,
+    /// The CUDA driver or the HIP runtime.
+    Driver,
+    /// The program, through [`MemoryResource::with_capacity`].
+    User,
+    /// Nobody: the figures are unknown or a guess.
+    Adaptive,
+}
+
+/// One kind of memory and its capacity when it was last read.
+///
+/// ```
+/// use memory_telemetry::{MemoryBudget, MemoryResource};
+///
+/// let host = MemoryResource::host();
+/// assert!(matches!(host.budget(MemoryBudget::Auto), MemoryBudget::Bytes(_)));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryResource {
+    /// The name of the backend that allocates it, such as `host`, `numa:1` or `cuda:0`.
+    pub id: String,
+    /// A name for people: a GPU's model, or a disk's folder.
+    pub name: String,
+    /// Where the memory is.
+    pub kind: MemoryResourceKind,
+    /// How much the process could use if nothing else did.
+    pub total_bytes: Option<u64>,
+    /// How much more the process can use now.
+    pub available_bytes: Option<u64>,
+    /// Who gave the figures.
+    pub capacity_source: CapacitySource,
+    /// Which GPU it belongs to.
+    pub device_identity: Option<DeviceIdentity>,
+}
+
+/// What one probe found.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Figures {
+    pub(super) total: Option<u64>,
+    pub(super) available: Option<u64>,
+    pub(super) source: CapacitySource,
+}
+
+impl Figures {
+    pub(super) const UNKNOWN: Self = Self {
+        total: None,
+        available: None,
+        source: CapacitySource::Adaptive,
+    };
+
+    pub(super) fn known(total: u64, available: Option<u64>, source: CapacitySource) -> Self {
+        Self {
+            total: Some(total),
+            available: available.map(|bytes| bytes.min(total)),
+            source,
+        }
+    }
+}
+
+impl MemoryResource {
+    /// The host's memory, narrowed by every cgroup above the process.
+    pub fn host() -> Self {
+        host::whole(Path::new("/"))
+    }
+
+    /// The file system that holds `folder`, with the space that an unprivileged process may use.
+    pub fn disk(folder: impl AsRef<Path>) -> Result<Self> {
+        disk::read(folder.as_ref())
+    }
+
+    /// The resource behind a backend's name: `host`, `numa:N`, `cuda:N`, `rocm:N`,
+    /// `pinned:cuda:N`, `pinned:rocm:N`, or `disk` for the temporary folder.
+    ///
+    /// Nodes need the feature `numa`, and GPUs the feature `cuda` or `rocm`. The error says why
+    /// the resource cannot be had.
+    pub fn discover(id: &str) -> Result<Self> {
+        let found = match id.split(':').collect::<Vec<_>>()[..] {
+            ["host"] => Some(Ok(Self::host())),
+            ["disk"] => Some(Self::disk(std::env::temp_dir())),
+            ["numa", node] => node.parse().ok().map(host::live_node),
+            [api, ordinal] => devices::by_ordinal(api, ordinal),
+            ["pinned", api, ordinal] => {
+                devices::by_ordinal(api, ordinal).map(|gpu| Ok(devices::pinned_for(&gpu?)))
+            }
+            _ => None,
+        };
+        found.unwrap_or_else(|| {
+            let detail = format!(
+                "{id:?} is none of host, numa:N, cuda:N, rocm:N, pinned:cuda:N, pinned:rocm:N, disk"
+            );
+            Err(Error::new(ErrorKind::InvalidInput, "discover", detail))
+        })
+    }
+
+    /// A device whose capacity is not known.
+    pub fn adaptive_device(id: impl Into<String>, name: impl Into<String>) -> Self {
+        Self::new(id, name, MemoryResourceKind::Device, Figures::UNKNOWN)
+    }
+
+    /// A device that another API found. Asks NVML and then DRM, by UUID where there is one and
+    /// otherwise by PCI address. If neither answers, both figures are `fallback_bytes` and the
+    /// source is [`CapacitySource::Adaptive`].
+    pub fn discover_device(
+        id: impl Into<String>,
+        name: impl Into<String>,
+        identity: DeviceIdentity,
+        fallback_bytes: u64,
+    ) -> Self {
+        let mut device = Self::adaptive_device(id, name);
+        device.set(devices::by_identity(&identity).unwrap_or_else(|cause| {
+            tracing::debug!(resource = device.id, %cause, "using the fallback capacity");
+            Figures::known(
+                fallback_bytes,
+                Some(fallback_bytes),
+                CapacitySource::Adaptive,
+            )
+        }));
+        device.device_identity = Some(identity);
+        device
+    }
+
+    /// Replaces the figures with the program's own, which a refresh leaves alone. What is
+    /// available defaults to the total, and never exceeds it.
+    #[must_use]
+    pub fn with_capacity(mut self, total_bytes: u64, available_bytes: Option<u64>) -> Self {
+        let available = available_bytes.or(Some(total_bytes));
+        self.set(Figures::known(total_bytes, available, CapacitySource::User));
+        self
+    }
+
+    /// `budget` as [`MemoryBudget::Bytes`] of this resource, or unchanged if the figure that it
+    /// needs is unknown.
+    pub const fn budget(&self, budget: MemoryBudget) -> MemoryBudget {
+        match budget.resolve(self.total_bytes, self.available_bytes) {
+            Some(bytes) => MemoryBudget::Bytes(bytes),
+            None => budget,
+        }
+    }
+
+    /// Like [`budget`](Self::budget), but gives the bytes, or an error if they are unknown.
+    pub fn budget_bytes(&self, budget: MemoryBudget) -> Result<u64> {
+        budget
+            .resolve(self.total_bytes, self.available_bytes)
+            .ok_or_else(|| {
+                let detail = format!("`{budget}` needs a capacity that is unknown; give a size");
+                Error::new(ErrorKind::Unavailable, "resolve a budget", detail)
+                    .with_backend(&self.id)
+            })
+    }
+
+    /// Whether it is the host's memory or a part of it, and so does not add to it: a node, pinned
+    /// memory, or a GPU that has no memory of its own.
+    pub fn is_host_memory(&self) -> bool {
+        use CapacitySource::{Cgroup, OperatingSystem};
+        matches!(
+            (self.kind, self.capacity_source),
+            (MemoryResourceKind::Host, _) | (MemoryResourceKind::Device, OperatingSystem | Cgroup)
+        )
+    }
+
+    /// Reads the figures again from the running system. On failure they stay as they were.
+    ///
+    /// The program's own figures stay too, and so does a guess that still nothing can replace.
+    pub fn refresh(&mut self) -> Result<()> {
+        let figures = match (self.capacity_source, self.kind, &self.device_identity) {
+            (CapacitySource::User, ..) => return Ok(()),
+            (CapacitySource::Adaptive, _, identity) => {
+                match identity.as_ref().map(devices::by_identity) {
+                    Some(Ok(figures)) => figures,
+                    _ => return Ok(()),
+                }
+            }
+            (_, MemoryResourceKind::Disk, _) => Self::disk(&self.name)?.figures(),
+            (_, MemoryResourceKind::Host, Some(identity)) => devices::pinned_figures(identity),
+            (_, MemoryResourceKind::Device, _) if self.is_host_memory() => Self::host().figures(),
+            (CapacitySource::Nvml | CapacitySource::Drm, _, Some(identity)) => {
+                devices::by_identity(identity)?
+            }
+            _ => Self::discover(&self.id)?.figures(),
+        };
+        self.set(figures);
+        Ok(())
+    }
+
+    pub(super) fn new(
+        id: impl Into<String>,
+        name: impl Into<String>,
+        kind: MemoryResourceKind,
+        figures: Figures,
+    ) -> Self {
+        Self {
+            id: id.into(),
+            name: name.into(),
+            kind,
+            total_bytes: figures.total,
+            available_bytes: figures.available,
+            capacity_source: figures.source,
+            device_identity: None,
+        }
+    }
+
+    pub(super) fn figures(&self) -> Figures {
+        Figures {
+            total: self.total_bytes,
+            available: self.available_bytes,
+            source: self.capacity_source,
+        }
+    }
+
+    pub(super) fn set(&mut self, figures: Figures) {
+        self.total_bytes = figures.total;
+        self.available_bytes = figures.available;
+        self.capacity_source = figures.source;
+    }
+}
