@@ -1,5 +1,7 @@
 //! Labels and numbers as text on the page.
 
+use memory_core::internal::ByteSize;
+
 /// At most `most` characters of `text`, safe in an element or a quoted attribute.
 pub(super) fn escaped(text: &str, most: usize) -> String {
     let mut safe = String::new();
@@ -29,11 +31,5 @@ pub(super) fn count(number: u64) -> String {
 }
 
 pub(super) fn size(bytes: u64) -> String {
-    let power = bytes.max(1).ilog(1024);
-    let value = format!("{:.2}", bytes as f64 / 1024_u64.pow(power) as f64);
-    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
-    format!(
-        "{} {unit}",
-        value.trim_end_matches('0').trim_end_matches('.')
-    )
+    ByteSize(bytes as usize).to_string()
 }

@@ -1,0 +1,219 @@
+//! Bytes and blocks by label, counted by each thread on its own.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+
+use memory_core::Label;
+use memory_core::internal::{PerThread, lock};
+
+use super::label_table::LabelTable;
+use super::level::{Level, Share, Tally};
+use crate::Usage;
+
+pub(super) struct Counters {
+    shards: PerThread<Shard>,
+    shared: Box<Shared>,
+}
+
+/// Apart from the read-only data of the fast path, which its writes would evict.
+#[derive(Default)]
+#[repr(align(128))]
+struct Shared {
+    exact: bool,
+    level: Level,
+    labels: LabelTable<LabelTotals>,
+    /// For threads that have no shard of their own, one at a time.
+    spare: Shard,
+    spare_turn: Mutex<()>,
+    spare_used: AtomicBool,
+}
+
+#[derive(Default)]
+struct LabelTotals {
+    label: OnceLock<Label>,
+    level: Level,
+    failures: AtomicU64,
+}
+
+#[derive(Default)]
+struct Shard {
+    /// The peak of a sum is not the sum of the peaks, so all labels together have a level too.
+    all: Share,
+    labels: LabelTable<LabelCounts>,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct LabelCounts {
+    live: Share,
+    total_bytes: Tally,
+    allocations: Tally,
+    frees: Tally,
+}
+
+impl Counters {
+    pub(super) fn new(exact: bool) -> Self {
+        Self {
+            shards: PerThread::new(),
+            shared: Box::new(Shared {
+                exact,
+                ..Shared::default()
+            }),
+        }
+    }
+
+    #[inline]
+    pub(super) fn allocated(&self, label: Label, bytes: usize) {
+        let bytes = bytes as i64;
+        self.update(label, move |shard, counts| {
+            counts.total_bytes.add(bytes);
+            counts.allocations.add(1);
+            counts.live.raise(bytes) | shard.all.raise(bytes)
+        });
+    }
+
+    /// `blocks` is one for a whole block, and less where pieces of it stay live.
+    #[inline]
+    pub(super) fn freed(&self, label: Label, bytes: usize, blocks: i64) {
+        let bytes = bytes as i64;
+        self.update(label, move |shard, counts| {
+            counts.frees.add(blocks);
+            counts.live.lower(bytes) | shard.all.lower(bytes)
+        });
+    }
+
+    #[cold]
+    pub(super) fn failed(&self, label: Label) {
+        self.totals(label).failures.fetch_add(1, Relaxed);
+    }
+
+    /// `change` says whether the shares need settling.
+    #[inline]
+    fn update(&self, label: Label, change: impl FnOnce(&Shard, &LabelCounts) -> bool) {
+        if let Some(shard) = self.shards.get()
+            && let Some(counts) = shard.labels.get(label)
+        {
+            if change(shard, counts) {
+                self.settle(shard, counts, label);
+            }
+        } else {
+            self.first_update(label, change);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn first_update(&self, label: Label, change: impl FnOnce(&Shard, &LabelCounts) -> bool) {
+        let _turn;
+        let shard = match self.shards.get_or(Shard::default) {
+            Some(shard) => shard,
+            None => {
+                _turn = lock(&self.shared.spare_turn);
+                self.shared.spare_used.store(true, Relaxed);
+                &self.shared.spare
+            }
+        };
+        let counts = shard.labels.get_or_default(label);
+        if change(shard, counts) {
+            self.settle(shard, counts, label);
+        }
+    }
+
+    /// Fresh counts have no room either way, so a label's first use comes here and is listed.
+    #[cold]
+    #[inline(never)]
+    fn settle(&self, shard: &Shard, counts: &LabelCounts, label: Label) {
+        for (share, level) in [
+            (&counts.live, &self.totals(label).level),
+            (&shard.all, &self.shared.level),
+        ] {
+            share.settle(level, if self.shared.exact { 0 } else { level.slack() });
+        }
+    }
+
+    fn totals(&self, label: Label) -> &LabelTotals {
+        let totals = self.shared.labels.get_or_default(label);
+        totals.label.get_or_init(|| label);
+        totals
+    }
+
+    fn shards(&self) -> impl Iterator<Item = &Shard> {
+        let spare = self
+            .shared
+            .spare_used
+            .load(Relaxed)
+            .then_some(&self.shared.spare);
+        self.shards.iter().chain(spare)
+    }
+
+    /// Every label that has been asked for.
+    pub(super) fn labels(&self) -> impl Iterator<Item = Label> {
+        self.shared
+            .labels
+            .iter()
+            .filter_map(|totals| totals.label.get().copied())
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        let failures = self
+            .shared
+            .labels
+            .iter()
+            .map(|totals| totals.failures.load(Relaxed))
+            .sum();
+        sum(
+            self.shards().flat_map(|shard| shard.labels.iter()),
+            &self.shared.level,
+            failures,
+        )
+    }
+
+    pub(super) fn usage_of(&self, label: Label) -> Usage {
+        self.shared
+            .labels
+            .get(label)
+            .map_or_else(Usage::default, |totals| {
+                let counts = self.shards().filter_map(|shard| shard.labels.get(label));
+                sum(counts, &totals.level, totals.failures.load(Relaxed))
+            })
+    }
+
+    pub(super) fn peak_error_bytes(&self) -> u64 {
+        let threads = self.shards().count() as u64;
+        if self.shared.exact || threads <= 1 {
+            return 0;
+        }
+        let labels = self.shared.labels.iter().map(|totals| totals.level.slack());
+        threads.saturating_mul(
+            labels
+                .fold(self.shared.level.slack(), i64::max)
+                .cast_unsigned(),
+        )
+    }
+}
+
+fn sum<'a>(
+    counts: impl Iterator<Item = &'a LabelCounts>,
+    level: &Level,
+    failed_allocations: u64,
+) -> Usage {
+    let [live, total_bytes, allocations, frees] = counts.fold([0_i64; 4], |sums, counts| {
+        let parts = [
+            counts.live.net(),
+            &counts.total_bytes,
+            &counts.allocations,
+            &counts.frees,
+        ];
+        std::array::from_fn(|i| sums[i].wrapping_add(parts[i].get()))
+    });
+    // A free may be read before its allocation on another thread is.
+    let live_bytes = live.max(0).cast_unsigned();
+    Usage {
+        live_bytes,
+        peak_bytes: level.peak().max(live_bytes),
+        total_bytes: total_bytes.cast_unsigned(),
+        live_blocks: allocations.wrapping_sub(frees).max(0).cast_unsigned(),
+        allocations: allocations.cast_unsigned(),
+        failed_allocations,
+    }
+}

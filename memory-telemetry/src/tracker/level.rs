@@ -1,0 +1,105 @@
+//! A quantity that many threads raise and lower, and its peak, with little shared traffic.
+//!
+//! Each thread keeps its own [`Share`] and publishes the change to the [`Level`] once it exceeds
+//! the slack. The true quantity is thus within one slack for each thread of the published one,
+//! which bounds the error of the peak.
+
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+const LEAST_SLACK: i64 = 1 << 20;
+/// Slack grows with the peak, so that a workload of large blocks also publishes rarely.
+const PEAK_PER_SLACK: i64 = 128;
+
+/// A number that one thread writes and any may read, with plain loads and stores. A thread that
+/// only allocates or only frees counts without end, so sums wrap.
+#[derive(Default)]
+pub(super) struct Tally(AtomicI64);
+
+impl Tally {
+    #[inline]
+    pub(super) fn get(&self) -> i64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    fn set(&self, value: i64) {
+        self.0.store(value, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn add(&self, change: i64) -> i64 {
+        let sum = self.get().wrapping_add(change);
+        self.set(sum);
+        sum
+    }
+}
+
+/// What the threads have published.
+#[derive(Default)]
+pub(super) struct Level {
+    published: AtomicI64,
+    peak: AtomicI64,
+}
+
+impl Level {
+    pub(super) fn peak(&self) -> u64 {
+        self.peak.load(Relaxed).cast_unsigned()
+    }
+
+    /// The most that one thread may have left unpublished.
+    pub(super) fn slack(&self) -> i64 {
+        (self.peak.load(Relaxed) / PEAK_PER_SLACK).max(LEAST_SLACK)
+    }
+}
+
+/// One thread's part of a level.
+#[derive(Default)]
+pub(super) struct Share {
+    /// Everything that the thread has added, less what it has taken away.
+    net: Tally,
+    /// Between these, `net` needs no publishing and makes no new peak.
+    ceiling: Tally,
+    floor: Tally,
+    published: Tally,
+}
+
+impl Share {
+    pub(super) fn net(&self) -> &Tally {
+        &self.net
+    }
+
+    /// Says whether [`settle`](Self::settle) is due.
+    #[inline]
+    pub(super) fn raise(&self, bytes: i64) -> bool {
+        self.net.add(bytes).wrapping_sub(self.ceiling.get()) > 0
+    }
+
+    /// Says whether [`settle`](Self::settle) is due.
+    #[inline]
+    pub(super) fn lower(&self, bytes: i64) -> bool {
+        self.net.add(-bytes).wrapping_sub(self.floor.get()) < 0
+    }
+
+    /// Publishes a change of more than `slack`, notes a new peak, and sets the next bounds.
+    pub(super) fn settle(&self, level: &Level, slack: i64) {
+        let net = self.net.get();
+        let mut drift = net.wrapping_sub(self.published.get());
+        let estimate = if drift.saturating_abs() > slack {
+            self.published.set(net);
+            level
+                .published
+                .fetch_add(drift, Relaxed)
+                .wrapping_add(std::mem::take(&mut drift))
+        } else {
+            level.published.load(Relaxed).wrapping_add(drift)
+        };
+        let peak = level.peak.load(Relaxed);
+        if estimate > peak {
+            level.peak.fetch_max(estimate, Relaxed);
+        }
+        let below_peak = peak.saturating_sub(estimate).max(0);
+        self.ceiling
+            .set(net.wrapping_add(below_peak.min(slack - drift)));
+        self.floor.set(self.published.get().wrapping_sub(slack));
+    }
+}

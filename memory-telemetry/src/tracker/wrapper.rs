@@ -1,0 +1,124 @@
+//! The tracker as a backend.
+//!
+//! Memory is noted after the upstream has given it and struck off before the upstream has it
+//! back, so a thread that is handed the same address never meets the old record.
+#![allow(unsafe_code)]
+
+use std::sync::Weak;
+
+use memory_core::{
+    Allocation, Backend, BackendInfo, Granted, Reclaim, Registration, Request, Result, Stream,
+    StreamOrder, Transfer, VirtualMemory,
+};
+
+use super::Tracker;
+
+// SAFETY: every call reaches the upstream unchanged, and its answer comes back unchanged.
+#[deny(clippy::missing_trait_methods)]
+unsafe impl<B: Backend> Backend for Tracker<B> {
+    #[inline]
+    fn info(&self) -> &BackendInfo {
+        self.upstream.info()
+    }
+
+    #[inline]
+    unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+        // SAFETY: the caller's duties are the same.
+        let answer = unsafe { self.upstream.allocate(request) };
+        match &answer {
+            Ok(new) if self.itemised => {
+                self.ledger
+                    .add(&self.counters, new.addr(), new.size(), new.label())
+            }
+            Ok(new) => self.counters.allocated(new.label(), new.size()),
+            Err(_) => self.counters.failed(request.label()),
+        }
+        answer
+    }
+
+    #[inline]
+    unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+        if self.itemised {
+            self.ledger
+                .remove(&self.counters, allocation.addr(), allocation.size());
+        } else {
+            self.counters
+                .freed(allocation.label(), allocation.size(), 1);
+        }
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.upstream.release(allocation, streams) }
+    }
+
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        self.upstream.transfer()
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.upstream.virtual_memory().and(Some(Paging::of(self)))
+    }
+
+    fn ordering(&self) -> Option<&dyn StreamOrder> {
+        self.upstream.ordering()
+    }
+
+    fn registration(&self) -> Option<&dyn Registration> {
+        self.upstream.registration()
+    }
+
+    fn subscribe(&self, holder: Weak<dyn Reclaim>) {
+        self.upstream.subscribe(holder);
+    }
+}
+
+/// Keeps `VirtualMemory` off the tracker's public face: it is reached only through
+/// `Backend::virtual_memory`, and so only when the upstream has it.
+#[repr(transparent)]
+struct Paging<B>(Tracker<B>);
+
+impl<B: Backend> Paging<B> {
+    fn of(tracker: &Tracker<B>) -> &Self {
+        // SAFETY: `Paging` is a transparent wrapper of the tracker, and the lifetime is kept.
+        unsafe { &*std::ptr::from_ref(tracker).cast() }
+    }
+
+    fn upstream(&self) -> &dyn VirtualMemory {
+        self.0
+            .upstream
+            .virtual_memory()
+            .expect("a backend's capabilities never change")
+    }
+}
+
+// SAFETY: as for `Backend`.
+#[deny(clippy::missing_trait_methods)]
+unsafe impl<B: Backend> VirtualMemory for Paging<B> {
+    fn page_size(&self) -> usize {
+        self.upstream().page_size()
+    }
+
+    unsafe fn reserve(&self, request: &Request<'_>) -> Result<Allocation> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.upstream().reserve(request) }
+    }
+
+    unsafe fn commit(&self, addr: usize, request: &Request<'_>) -> Result<Granted> {
+        let Tracker {
+            ledger, counters, ..
+        } = &self.0;
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.upstream().commit(addr, request) }
+            .inspect(|_| ledger.add(counters, addr, request.size(), request.label()))
+            .inspect_err(|_| counters.failed(request.label()))
+    }
+
+    unsafe fn decommit(&self, addr: usize, size: usize) {
+        self.0.ledger.remove(&self.0.counters, addr, size);
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.upstream().decommit(addr, size) }
+    }
+
+    unsafe fn unreserve(&self, reservation: Allocation) {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.upstream().unreserve(reservation) }
+    }
+}
