@@ -1,0 +1,166 @@
+//! The settings of a block pool.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memory_core::{Error, ErrorKind, Label, Memory, Result};
+use memory_os::ForkStamp;
+
+use super::TensorBlockPool;
+use super::shared::Shared;
+use super::spin::SpinLock;
+use super::supply::Supply;
+use super::table::Table;
+
+/// Ids fit the `int32` block tables of attention kernels.
+const MOST_BLOCKS: usize = i32::MAX as usize;
+/// What a request may ask for.
+const MOST_BYTES: usize = usize::MAX >> 2;
+const LARGEST_DEFAULT_CHUNK: usize = 64 << 20;
+
+/// The checked settings. `max_blocks * stride` does not overflow.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub(super) block_size: usize,
+    pub(super) stride: usize,
+    pub(super) initial_blocks: usize,
+    pub(super) max_blocks: usize,
+    pub(super) chunk_blocks: usize,
+    pub(super) contiguous: bool,
+    pub(super) resizable: bool,
+}
+
+/// Configures a [`TensorBlockPool`]. By default it starts empty and grows without a limit.
+#[derive(Debug)]
+#[must_use]
+pub struct TensorBlockPoolBuilder {
+    memory: Memory,
+    block_size: usize,
+    initial_blocks: usize,
+    max_blocks: Option<usize>,
+    chunk_blocks: Option<usize>,
+    growable: bool,
+    contiguous: bool,
+    label: Label,
+}
+
+impl TensorBlockPoolBuilder {
+    pub(super) fn new(memory: Memory, block_size: usize) -> Self {
+        Self {
+            memory,
+            block_size,
+            initial_blocks: 0,
+            max_blocks: None,
+            chunk_blocks: None,
+            growable: true,
+            contiguous: false,
+            label: Label::NONE,
+        }
+    }
+
+    /// The blocks to start with. A budget beneath the pool never reclaims below this many.
+    pub fn initial_blocks(mut self, blocks: usize) -> Self {
+        self.initial_blocks = blocks;
+        self
+    }
+
+    /// The most blocks that it may have, below 2³¹.
+    pub fn max_blocks(mut self, blocks: usize) -> Self {
+        self.max_blocks = Some(blocks);
+        self
+    }
+
+    /// Whether it may grow. If not, it has its initial blocks for life, in one allocation.
+    pub fn growable(mut self, growable: bool) -> Self {
+        self.growable = growable;
+        self
+    }
+
+    /// The blocks by which it grows and shrinks. By default, as many as it starts with but at
+    /// least 64, within 64 MiB.
+    pub fn chunk_blocks(mut self, blocks: usize) -> Self {
+        self.chunk_blocks = Some(blocks);
+        self
+    }
+
+    /// Keeps block `i` at `base + i * stride` for life, with ids from zero and no gaps. To grow,
+    /// such a pool needs [`max_blocks`](Self::max_blocks) and a backend with virtual memory.
+    pub fn contiguous(mut self, contiguous: bool) -> Self {
+        self.contiguous = contiguous;
+        self
+    }
+
+    /// The label under which the backend counts the pool's memory.
+    pub fn label(mut self, label: impl Into<Label>) -> Self {
+        self.label = label.into();
+        self
+    }
+
+    /// Checks the settings and allocates the initial blocks.
+    pub fn build(self) -> Result<TensorBlockPool> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let geometry = self
+            .geometry()
+            .map_err(|detail| Error::new(ErrorKind::InvalidInput, "build a block pool", detail))?;
+        let (kind, access) = (self.memory.info().kind(), self.memory.info().access());
+        let supply = if geometry.contiguous && geometry.resizable {
+            let size = geometry.max_blocks * geometry.stride;
+            Supply::in_place(self.memory, self.label, size)?
+        } else {
+            Supply::in_chunks(self.memory, self.label)
+        };
+        TensorBlockPool::start(Arc::new(Shared {
+            table: SpinLock::new(Table::new()),
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            geometry,
+            kind,
+            access,
+            supply,
+            born: ForkStamp::now(),
+        }))
+    }
+
+    fn geometry(&self) -> Result<Geometry, String> {
+        let (block_size, initial_blocks) = (self.block_size, self.initial_blocks);
+        if !(1..=MOST_BYTES / 2).contains(&block_size) {
+            return Err(format!("a block cannot have {block_size} bytes"));
+        }
+        let stride = block_size.next_multiple_of(self.memory.info().alignment());
+        let possible = MOST_BLOCKS.min(MOST_BYTES / stride);
+        let limit = self.max_blocks.unwrap_or(possible);
+        if limit.max(initial_blocks) > possible {
+            return Err(format!(
+                "a pool cannot have more than {possible} blocks of {block_size} bytes"
+            ));
+        }
+        if initial_blocks > limit {
+            return Err(format!(
+                "{initial_blocks} initial blocks are more than the most, {limit}"
+            ));
+        }
+        let max_blocks = if self.growable { limit } else { initial_blocks };
+        if max_blocks == 0 || self.chunk_blocks == Some(0) {
+            return Err("the pool and its chunks need room for at least one block".into());
+        }
+        if self.contiguous && self.growable && self.max_blocks.is_none() {
+            return Err("a contiguous pool that may grow needs `max_blocks`".into());
+        }
+        let resizable = self.growable && !(self.contiguous && initial_blocks == max_blocks);
+        let chunk_blocks = if resizable {
+            let fitting = (LARGEST_DEFAULT_CHUNK / stride).max(1);
+            self.chunk_blocks
+                .unwrap_or(initial_blocks.max(64).min(fitting))
+        } else {
+            max_blocks
+        };
+        Ok(Geometry {
+            block_size,
+            stride,
+            initial_blocks,
+            max_blocks,
+            chunk_blocks,
+            contiguous: self.contiguous,
+            resizable,
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Emptying sparse chunks into the holes of others.
+#![allow(unsafe_code)]
+
+use std::mem;
+
+use memory_core::{MemoryDescriptor, Move, Region, RegionExt, Result, copy_batch};
+
+use super::records::State;
+use super::seat::Seat;
+use super::shared::Shared;
+use super::table::{Table, Ticket};
+
+/// The host memory through which blocks pass on a backend that cannot copy to itself.
+const STAGING: usize = 4 << 20;
+
+/// The caller keeps the pool open.
+pub(super) fn run(pool: &Shared) -> Result<usize> {
+    let turn = pool.turn();
+    drop(pool.collect_idle(&turn));
+    let mut pairs = claim(&mut pool.table.lock());
+    let outcome = copy_all(&mut pairs);
+    let mut table = pool.table.lock();
+    for (block, hole) in &pairs {
+        let (mut block, mut hole) = (block.ticket(), hole.ticket());
+        if outcome.is_ok() {
+            // The copy ran behind the block's streams, so its old place is idle.
+            mem::swap(&mut block.place, &mut hole.place);
+        }
+        table.records.all()[block.id as usize].state = State::Unpinned;
+        table.unpinned_places[block.id as usize] = block.place;
+        table.free.push(hole);
+    }
+    // The places just emptied go out last, so that their chunks stay empty.
+    table.free.rotate_right(pairs.len());
+    outcome.map(|()| pairs.len())
+}
+
+/// Pairs each block that is worth moving with a hole, and keeps both from everyone else.
+fn claim(table: &mut Table) -> Vec<(Seat, Seat)> {
+    let mut movable: Vec<Vec<u32>> = vec![Vec::new(); table.chunks.len()];
+    for (id, record) in (0..).zip(table.records.all()) {
+        if record.state == State::Unpinned {
+            movable[table.unpinned_places[id as usize].chunk as usize].push(id);
+        }
+    }
+    let free = table.free_by_chunk();
+    let blocks = |chunk: usize| table.chunks[chunk].as_ref().map_or(0, |chunk| chunk.blocks);
+    // A chunk that is empty already can go as it is, so nothing moves into it.
+    let mut receives: Vec<bool> = (0..free.len()).map(|at| free[at] < blocks(at)).collect();
+    let in_use = || (0..free.len()).filter(|&at| receives[at]);
+    let mut holes: usize = in_use().map(|at| free[at]).sum();
+    let mut donors: Vec<usize> = in_use()
+        .filter(|&at| free[at] + movable[at].len() == blocks(at))
+        .collect();
+    donors.sort_by_key(|&at| movable[at].len());
+
+    let mut leaving = Vec::new();
+    for donor in donors {
+        // Emptying a chunk loses its own holes and fills one elsewhere for each of its blocks.
+        if let Some(left) = holes.checked_sub(blocks(donor)) {
+            (holes, receives[donor]) = (left, false);
+            leaving.append(&mut movable[donor]);
+        }
+    }
+    let holes: Vec<Ticket> = table
+        .free
+        .extract_if(.., |ticket| receives[ticket.place.chunk as usize])
+        .take(leaving.len())
+        .collect();
+    let pair = |(id, hole)| {
+        table.records.all()[id as usize].state = State::Moving;
+        let block = table.unpinned_ticket(id);
+        // SAFETY: a moving block cannot be pinned or freed, the hole was idle and has left the
+        // free list, and the pool is open. The seats are dropped before the turn is.
+        let seats = unsafe { (Seat::new(table, block), Seat::new(table, hole)) };
+        if let Some(streams) = table.unpinned_streams.get(&id) {
+            seats.0.note_streams(streams);
+        }
+        seats
+    };
+    leaving.into_iter().zip(holes).map(pair).collect()
+}
+
+fn copy_all(pairs: &mut [(Seat, Seat)]) -> Result<()> {
+    let size = match pairs.first() {
+        Some((src, dst)) if !Move::new(src.span(), dst.span()).has_route() => src.size(),
+        _ => return copy_batch(pairs),
+    };
+    let mut staging = vec![0u8; size.min(STAGING)];
+    for (src, dst) in pairs {
+        for offset in (0..size).step_by(STAGING) {
+            let piece = &mut staging[..STAGING.min(size - offset)];
+            src.read_at(offset, piece)?;
+            dst.write_at(offset, piece)?;
+        }
+    }
+    Ok(())
+}

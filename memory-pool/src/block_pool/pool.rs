@@ -1,0 +1,281 @@
+//! The public face of a block pool.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use memory_core::internal::Backoff;
+use memory_core::{Backend, Deadline, Error, ErrorKind, Label, Memory, RegionExt, Request, Result};
+
+use super::records::State;
+use super::seat::Seat;
+use super::shared::{Shared, unlock};
+use super::{
+    BlockHandle, BlockPin, BlockPoolStats, MemoryBlock, PoolBlock, ReservedBlock,
+    TensorBlockPoolBuilder,
+};
+
+/// Equal blocks of any backend's memory. Clones are the same pool.
+///
+/// Taking, freeing, pinning and looking up a block are constant in time. A block that was
+/// [used on a stream](memory_core::RegionExt::use_on) is reused only behind that stream's work.
+///
+/// ```
+/// use memory_core::prelude::*;
+/// use memory_pool::TensorBlockPool;
+///
+/// let pool = TensorBlockPool::new(memory_host::HostBackend::new(), 64 << 10, 128)?;
+/// let mut block = pool.allocate("prefill")?;
+/// block.as_typed_mut::<f32>()?.fill(1.0);
+/// let prefix = block.freeze();
+/// let for_another_sequence = prefix.clone();
+/// assert_eq!(pool.stats().allocated_blocks, 1);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// An owner is a [`Label`], whose text is kept for the life of the process: name a model, a tenant
+/// or a batch slot rather than each request, and on a hot path pass a `Label` made once.
+#[derive(Clone)]
+pub struct TensorBlockPool {
+    shared: Arc<Shared>,
+    _open: Arc<Open>,
+}
+
+/// Stands for all the clones. While it lives the pool is not abandoned.
+struct Open(Arc<Shared>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        if let Some(mut table) = self.0.lock_to_drop() {
+            table.closed = true;
+            unlock(table);
+        }
+    }
+}
+
+impl TensorBlockPool {
+    /// A contiguous pool of exactly `blocks` blocks of `block_size` bytes.
+    pub fn new(upstream: impl Backend, block_size: usize, blocks: usize) -> Result<Self> {
+        Self::builder(upstream, block_size)
+            .initial_blocks(blocks)
+            .growable(false)
+            .contiguous(true)
+            .build()
+    }
+
+    /// Starts to configure a pool of blocks of `block_size` bytes.
+    pub fn builder(upstream: impl Backend, block_size: usize) -> TensorBlockPoolBuilder {
+        TensorBlockPoolBuilder::new(Memory::new(upstream).erased(), block_size)
+    }
+
+    pub(super) fn start(shared: Arc<Shared>) -> Result<Self> {
+        let pool = Self {
+            _open: Arc::new(Open(shared.clone())),
+            shared: shared.clone(),
+        };
+        let (geometry, turn) = (shared.geometry, shared.turn());
+        for done in (0..geometry.initial_blocks).step_by(geometry.chunk_blocks) {
+            let blocks = geometry.chunk_blocks.min(geometry.initial_blocks - done);
+            shared.add_chunk(&turn, blocks)?;
+        }
+        // The lowest ids go out first, which leaves the last chunks free the longest.
+        let highest_first = |ticket: &super::table::Ticket| std::cmp::Reverse(ticket.id);
+        shared.table.lock().free.sort_unstable_by_key(highest_first);
+        if geometry.resizable {
+            let holder = Arc::downgrade(&shared);
+            shared.supply.memory.subscribe(holder);
+        }
+        Ok(pool)
+    }
+
+    /// Allocates one block, whose bytes are initialised but unspecified.
+    #[inline]
+    pub fn allocate(&self, owner: impl Into<Label>) -> Result<PoolBlock> {
+        let owner = owner.into();
+        let mut table = self.shared.table.lock();
+        let Some(ticket) = table.free.pop() else {
+            drop(table);
+            return self.allocate_when_short(owner);
+        };
+        table.note_taken(ticket, State::Pinned, owner);
+        // SAFETY: the ticket has just left the idle blocks, and the table counts it as taken.
+        Ok(PoolBlock(unsafe { Seat::new(&table, ticket) }))
+    }
+
+    #[cold]
+    fn allocate_when_short(&self, owner: Label) -> Result<PoolBlock> {
+        Ok(self.allocate_many(owner, 1)?.remove(0))
+    }
+
+    /// Allocates `count` blocks, or none.
+    pub fn allocate_many(&self, owner: impl Into<Label>, count: usize) -> Result<Vec<PoolBlock>> {
+        let request = Request::new(0).with_label(owner);
+        self.shared.take(count, State::Pinned, &request, PoolBlock)
+    }
+
+    /// Allocates as many blocks as hold `request.size()` bytes, or none. The request's label is
+    /// their owner, and its stream, deadline and zeroing mean what they do for any memory.
+    pub fn allocate_with(&self, request: Request<'_>) -> Result<Vec<PoolBlock>> {
+        request.check()?;
+        let alignment = self.shared.supply.memory.info().alignment();
+        if request.align() > alignment {
+            let detail = format!("blocks are aligned to {alignment}, not {}", request.align());
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "allocate blocks",
+                detail,
+            ));
+        }
+        let count = request.size().div_ceil(self.block_size());
+        let mut blocks = self.shared.take(count, State::Pinned, &request, |seat| {
+            seat.note_streams(
+                request
+                    .stream()
+                    .map(std::slice::from_ref)
+                    .unwrap_or_default(),
+            );
+            PoolBlock(seat)
+        })?;
+        if request.is_zeroed() {
+            blocks
+                .iter_mut()
+                .try_for_each(|block| block.fill_bytes(0))?;
+        }
+        Ok(blocks)
+    }
+
+    /// Sets `count` blocks aside, or none.
+    pub fn reserve(&self, owner: impl Into<Label>, count: usize) -> Result<Vec<ReservedBlock>> {
+        let request = Request::new(0).with_label(owner);
+        self.shared
+            .take(count, State::Reserved, &request, ReservedBlock)
+    }
+
+    /// Gives sole access to a block that was [unpinned](PoolBlock::unpin), after waiting for a
+    /// [`defragment`](Self::defragment) that is moving it.
+    ///
+    /// Fails with [`ErrorKind::Stale`] if the block has been freed since, and with
+    /// [`ErrorKind::InvalidInput`] if it is pinned or belongs to another pool.
+    pub fn pin(&self, handle: BlockHandle) -> Result<BlockPin> {
+        self.claim(handle, "pin a block")
+    }
+
+    /// Frees a block that was [unpinned](PoolBlock::unpin). Fails as [`pin`](Self::pin) does.
+    pub fn free(&self, handle: BlockHandle) -> Result<()> {
+        drop(self.claim(handle, "free a block")?.into_block());
+        Ok(())
+    }
+
+    fn claim(&self, handle: BlockHandle, operation: &'static str) -> Result<BlockPin> {
+        let refuse = |kind, why: &str| {
+            let detail = format!("block {} {why}", handle.id);
+            Err(Error::new(kind, operation, detail))
+        };
+        if handle.pool != self.shared.serial {
+            return refuse(ErrorKind::InvalidInput, "belongs to another pool");
+        }
+        let mut backoff = Backoff::new();
+        loop {
+            let mut table = self.shared.table.lock();
+            let (record, busy) = (table.records.all()[handle.id as usize], table.busy);
+            let current = record.generation == handle.generation;
+            if current && record.state == State::Unpinned {
+                let (ticket, streams) = table.pin(handle.id);
+                // SAFETY: the table had the only claim to the block, and now counts it as pinned.
+                let seat = unsafe { Seat::new(&table, ticket) };
+                drop(table);
+                seat.note_streams(&streams);
+                return Ok(BlockPin(seat));
+            }
+            drop(table);
+            if !current {
+                return refuse(
+                    ErrorKind::Stale,
+                    "has been freed since this handle was made",
+                );
+            } else if record.state != State::Moving || !busy {
+                return refuse(ErrorKind::InvalidInput, "is pinned");
+            }
+            backoff.pause(Deadline::NEVER);
+        }
+    }
+
+    /// A snapshot of the block with this id, if the pool has one.
+    pub fn block(&self, id: u64) -> Option<MemoryBlock> {
+        let at = usize::try_from(id).ok()?;
+        let record = *self.shared.table.lock().records.all().get(at)?;
+        record.snapshot(id, self.block_size())
+    }
+
+    /// A snapshot of every block, in order of id.
+    pub fn blocks(&self) -> Vec<MemoryBlock> {
+        let records = self.shared.table.lock().records.all().to_vec();
+        (0..)
+            .zip(records)
+            .filter_map(|(id, record)| record.snapshot(id, self.block_size()))
+            .collect()
+    }
+
+    /// The counts of its blocks.
+    pub fn stats(&self) -> BlockPoolStats {
+        self.shared.table.lock().stats()
+    }
+
+    /// The bytes of each block.
+    pub fn block_size(&self) -> usize {
+        self.shared.geometry.block_size
+    }
+
+    /// The distance between neighbouring blocks: their size, rounded up to the backend's alignment.
+    pub fn stride(&self) -> usize {
+        self.shared.geometry.stride
+    }
+
+    /// The address of block 0 of a contiguous pool, which never changes; otherwise `None`.
+    pub fn base(&self) -> Option<usize> {
+        let first = || {
+            Some(
+                self.shared
+                    .table
+                    .lock()
+                    .chunks
+                    .first()?
+                    .as_ref()?
+                    .extent
+                    .addr,
+            )
+        };
+        let base = || self.shared.supply.base().or_else(first);
+        self.shared.geometry.contiguous.then(base)?
+    }
+
+    /// Gives back every chunk whose blocks are all free and past their streams, and returns the
+    /// bytes. A contiguous pool shrinks only from its end, and a pool that cannot grow not at all.
+    pub fn shrink_to_fit(&self) -> usize {
+        if !self.shared.geometry.resizable {
+            return 0;
+        }
+        self.shared.shrink(&self.shared.turn(), usize::MAX, 0)
+    }
+
+    /// Moves [unpinned](PoolBlock::unpin) blocks out of sparse chunks, so that
+    /// [`shrink_to_fit`](Self::shrink_to_fit) can give those back, and returns how many it moved.
+    /// Ids, handles and contents stay as they are, even on failure. A contiguous pool refuses.
+    pub fn defragment(&self) -> Result<usize> {
+        if self.shared.geometry.contiguous {
+            let detail = "the blocks of a contiguous pool never move";
+            return Err(Error::new(ErrorKind::Unsupported, "defragment", detail));
+        }
+        super::defragment::run(&self.shared)
+    }
+}
+
+impl fmt::Debug for TensorBlockPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TensorBlockPool")
+            .field("backend", &self.shared.supply.memory.info().name())
+            .field("block_size", &self.block_size())
+            .field("stats", &self.stats())
+            .finish()
+    }
+}

@@ -1,0 +1,107 @@
+//! The state, owner and generation of every block id.
+
+use std::collections::TryReserveError;
+
+use memory_core::Label;
+
+use super::{BlockStatus, MemoryBlock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// The id has no memory, and waits for the pool to grow again.
+    Retired,
+    Free,
+    Reserved,
+    /// Allocated, and held by a handle that gives its address.
+    Pinned,
+    /// Allocated, and held by the pool.
+    Unpinned,
+    /// Unpinned, and being copied to another place.
+    Moving,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Record {
+    pub(super) generation: u64,
+    pub(super) owner: Label,
+    pub(super) state: State,
+}
+
+impl Record {
+    pub(super) fn snapshot(self, id: u64, size: usize) -> Option<MemoryBlock> {
+        let status = match self.state {
+            State::Retired => return None,
+            State::Free => BlockStatus::Free,
+            State::Reserved => BlockStatus::Reserved,
+            State::Pinned | State::Unpinned | State::Moving => BlockStatus::Allocated,
+        };
+        Some(MemoryBlock {
+            id,
+            size,
+            status,
+            owner: (self.owner != Label::NONE).then(|| self.owner.as_str().to_owned()),
+            generation: self.generation,
+        })
+    }
+}
+
+const JOURNAL: usize = 64;
+
+/// Records by id. Writes collect in a short journal: in a large pool each one misses the cache,
+/// and the next atomic operation would wait for it, whereas the misses of a batch overlap.
+pub(super) struct Records {
+    by_id: Vec<Record>,
+    journal: [(u32, Record); JOURNAL],
+    pending: usize,
+}
+
+impl Records {
+    const UNUSED: Record = Record {
+        generation: 0,
+        owner: Label::NONE,
+        state: State::Retired,
+    };
+
+    pub(super) fn new() -> Self {
+        Self {
+            by_id: Vec::new(),
+            journal: [(0, Self::UNUSED); JOURNAL],
+            pending: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn write(&mut self, id: u32, record: Record) {
+        if self.pending >= JOURNAL {
+            self.all();
+        }
+        self.journal[self.pending % JOURNAL] = (id, record);
+        self.pending += 1;
+    }
+
+    /// Every record, up to date.
+    #[inline(never)]
+    pub(super) fn all(&mut self) -> &mut [Record] {
+        for &(id, record) in &self.journal[..self.pending] {
+            self.by_id[id as usize] = record;
+        }
+        self.pending = 0;
+        &mut self.by_id
+    }
+
+    /// Adds retired records until there are `ids`.
+    pub(super) fn extend_to(&mut self, ids: usize) -> Result<(), TryReserveError> {
+        make_room(&mut self.by_id, ids)?;
+        self.by_id.resize(ids, Self::UNUSED);
+        Ok(())
+    }
+}
+
+/// Makes room for `len` items. Growing by an eighth, not by double, bounds the bytes per block.
+pub(super) fn make_room<T>(items: &mut Vec<T>, len: usize) -> Result<(), TryReserveError> {
+    if len <= items.capacity() {
+        return Ok(());
+    }
+    let capacity = len.max(items.capacity() + items.capacity() / 8);
+    items.try_reserve_exact(capacity - items.len())
+}

@@ -1,0 +1,167 @@
+//! The sole right to one block's memory.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::{fmt, mem};
+
+use memory_core::{
+    MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut, Span, StorageKind, Stream,
+    StreamSet,
+};
+
+use super::BlockHandle;
+use super::shared::{Shared, unlock};
+use super::supply::Chunk;
+use super::table::{Place, Table, Ticket};
+
+/// Dropping a seat leaks its block: each public handle says how its seat is given up.
+pub(super) struct Seat {
+    chunk: NonNull<Chunk>,
+    generation: u64,
+    id: u32,
+    index: u32,
+    streams: StreamSet,
+}
+
+// SAFETY: the pointer stands for a `&Chunk`, which is `Send`.
+unsafe impl Send for Seat {}
+// SAFETY: likewise, it is `Sync`.
+unsafe impl Sync for Seat {}
+
+impl Seat {
+    /// # Safety
+    ///
+    /// The ticket is of this table, which gives its place to nobody else, keeps its chunk and is
+    /// not abandoned for as long as the seat is used. No stream is using the place, other than
+    /// those that are noted on the seat before it is.
+    #[inline]
+    pub(super) unsafe fn new(table: &Table, ticket: Ticket) -> Self {
+        let chunk = table.chunks[ticket.place.chunk as usize].as_deref();
+        Self {
+            chunk: chunk.expect("a ticket's chunk is live").into(),
+            generation: ticket.generation,
+            id: ticket.id,
+            index: ticket.place.index,
+            streams: StreamSet::new(),
+        }
+    }
+
+    pub(super) fn note_streams(&self, streams: &[Stream]) {
+        streams.iter().for_each(|on| self.streams.insert(on));
+    }
+
+    #[inline]
+    fn chunk(&self) -> &Chunk {
+        // SAFETY: the table keeps the chunk while the seat is used.
+        unsafe { self.chunk.as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn pool(&self) -> &Shared {
+        &self.chunk().pool
+    }
+
+    #[inline]
+    pub(super) fn ticket(&self) -> Ticket {
+        Ticket {
+            generation: self.generation,
+            id: self.id,
+            place: Place {
+                chunk: self.chunk().number,
+                index: self.index,
+            },
+        }
+    }
+
+    #[inline]
+    pub(super) fn handle(&self) -> BlockHandle {
+        BlockHandle {
+            pool: self.pool().serial,
+            generation: self.generation,
+            id: self.id,
+        }
+    }
+
+    /// Moves the seat out from behind a reference.
+    ///
+    /// # Safety
+    ///
+    /// `self` is not used again.
+    pub(super) unsafe fn take(&mut self) -> Self {
+        Self {
+            streams: mem::take(&mut self.streams),
+            ..*self
+        }
+    }
+
+    /// Lets `settle` hand the ticket to the table, with whatever streams are using the block.
+    ///
+    /// # Safety
+    ///
+    /// `self` is not used again, and `settle` keeps the block from reuse ahead of the streams.
+    #[inline]
+    pub(super) unsafe fn give_up(&mut self, settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
+        // Dropped after the lock is, since a stream's destructor calls its driver.
+        let streams = (!self.streams.is_empty()).then(|| self.streams.take());
+        let ticket = self.ticket();
+        if let Some(mut table) = self.pool().lock_to_drop() {
+            settle(&mut table, ticket, streams.as_deref().unwrap_or_default());
+            unlock(table);
+        }
+    }
+}
+
+// SAFETY: the block lies inside its chunk, which is live memory of the backend. Only this seat has
+// it, and its streams go with the ticket when it is given up.
+unsafe impl Region for Seat {
+    #[inline]
+    fn span(&self) -> Span<'_> {
+        let pool = self.pool();
+        Span::new(self.addr(), self.size(), pool.kind, pool.access)
+            .with_transfer(pool.supply.memory.transfer())
+            .with_streams(Some(&self.streams))
+    }
+}
+
+// SAFETY: a block has one seat at a time.
+unsafe impl RegionMut for Seat {
+    #[inline]
+    fn span_mut(&mut self) -> Span<'_> {
+        Self::span(self)
+    }
+}
+
+// SAFETY: the default range is the span, and a block with a seat is never moved.
+unsafe impl NixlCompatible for Seat {}
+
+impl MemoryDescriptor for Seat {
+    #[inline]
+    fn addr(&self) -> usize {
+        self.chunk().extent.addr + self.index as usize * self.pool().geometry.stride
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.pool().geometry.block_size
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.pool().kind
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        let registration = self.pool().supply.memory.registration()?;
+        registration.descriptor(self.addr(), self.size())
+    }
+}
+
+impl fmt::Debug for Seat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "block {}, {:?}", self.id, self.span())
+    }
+}

@@ -1,0 +1,332 @@
+//! What a block pool and its handles share: taking blocks, growing, shrinking and the end.
+#![allow(unsafe_code)]
+
+use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+
+use memory_core::internal::Backoff;
+use memory_core::{Access, Deadline, Error, ErrorKind, Fence, Reclaim, RegionExt, Request};
+use memory_core::{Result, StorageKind, Stream};
+use memory_os::ForkStamp;
+
+use super::builder::Geometry;
+use super::records::State;
+use super::seat::Seat;
+use super::spin::{Guard, SpinLock};
+use super::supply::{Chunk, Supply};
+use super::table::Table;
+use super::waiting::fence_behind;
+
+pub(super) struct Shared {
+    pub(super) table: SpinLock<Table>,
+    /// Tells this pool's handles from those of any other.
+    pub(super) serial: u64,
+    pub(super) geometry: Geometry,
+    pub(super) kind: StorageKind,
+    pub(super) access: Access,
+    pub(super) supply: Supply,
+    pub(super) born: ForkStamp,
+}
+
+/// The turn to do slow work on the pool. While it is held, a thread that finds too few blocks
+/// waits for the outcome; taking and freeing blocks go on.
+pub(super) struct Turn<'a>(&'a Shared);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.table.lock().busy = false;
+    }
+}
+
+impl Shared {
+    fn try_turn(&self) -> Option<Turn<'_>> {
+        let was_busy = mem::replace(&mut self.table.lock().busy, true);
+        (!was_busy).then(|| Turn(self))
+    }
+
+    pub(super) fn turn(&self) -> Turn<'_> {
+        let mut backoff = Backoff::new();
+        loop {
+            if let Some(turn) = self.try_turn() {
+                return turn;
+            }
+            backoff.pause(Deadline::NEVER);
+        }
+    }
+
+    /// Takes `count` blocks or none, with the label, stream and deadline of `request`.
+    #[inline(never)]
+    pub(super) fn take<H>(
+        self: &Arc<Self>,
+        count: usize,
+        state: State,
+        request: &Request<'_>,
+        wrap: impl Fn(Seat) -> H,
+    ) -> Result<Vec<H>> {
+        let mut handles = Vec::new();
+        if count > self.geometry.max_blocks || handles.try_reserve_exact(count).is_err() {
+            return Err(self.full(count));
+        }
+        // The CPU may touch other memory at any time, so only a device's is reused this early.
+        let lane = request.stream().filter(|_| self.access == Access::Opaque);
+        let mut attempt = || {
+            let mut table = self.table.lock();
+            let ready = table.free.len() + lane.map_or(0, |lane| table.waiting.count_on(lane));
+            if ready < count {
+                return count - ready;
+            }
+            while handles.len() < count
+                && let Some(ticket) = lane
+                    .and_then(|lane| table.waiting.take_on(lane))
+                    .or_else(|| table.free.pop())
+            {
+                table.note_taken(ticket, state, request.label());
+                // SAFETY: the ticket has just left the table, which counts it as taken.
+                handles.push(wrap(unsafe { Seat::new(&table, ticket) }));
+            }
+            0
+        };
+        if attempt() != 0 {
+            self.make_room(count, request.deadline(), &mut attempt)?;
+        }
+        Ok(handles)
+    }
+
+    /// Polls fences, grows, and waits, in that order, until `attempt` misses no block.
+    #[cold]
+    fn make_room(
+        self: &Arc<Self>,
+        count: usize,
+        deadline: Option<Deadline>,
+        attempt: &mut dyn FnMut() -> usize,
+    ) -> Result<()> {
+        // Work that is already under way is worth waiting for even when other holders are not.
+        let patience = deadline.unwrap_or(Deadline::NEVER);
+        let mut backoff = Backoff::new();
+        loop {
+            let Some(turn) = self.try_turn() else {
+                if attempt() == 0 {
+                    return Ok(());
+                } else if backoff.pause(patience) {
+                    continue;
+                }
+                return Err(self.full(count));
+            };
+            let running = self.collect_idle(&turn);
+            let missing = attempt();
+            if missing == 0 {
+                return Ok(());
+            }
+            let Err(refusal) = self.grow(&turn, missing) else {
+                continue;
+            };
+            drop(turn);
+            let could_fit = self.table.lock().taken + count <= self.geometry.max_blocks;
+            if let Some(fence) = running.filter(|_| could_fit) {
+                let fence = fence?;
+                if let Err(error) = fence.wait(patience)
+                    && !fence.poll().has_stopped()
+                {
+                    return Err(error.with_context("the free blocks are in use on a stream"));
+                }
+            } else if refusal.kind() != ErrorKind::OutOfMemory
+                || !deadline.is_some_and(|deadline| backoff.pause(deadline))
+            {
+                return Err(refusal.with_requested(count * self.geometry.stride));
+            }
+        }
+    }
+
+    /// Frees the blocks whose streams have passed them. If some have not, returns the oldest fence
+    /// that is still running, or failing that, why none could be recorded.
+    pub(super) fn collect_idle(&self, _turn: &Turn<'_>) -> Option<Result<Fence>> {
+        // If a stream panics, the batches must not be forgotten with their work still running.
+        let mut batches = PutBack(self, mem::take(&mut self.table.lock().waiting.0));
+        let (mut running, mut failure) = (None, None);
+        batches.1.retain_mut(|batch| {
+            if batch.tickets.is_empty() {
+                return false;
+            }
+            match batch.fence() {
+                Ok(fence) if fence.poll().has_stopped() => {
+                    self.table.lock().free.append(&mut batch.tickets);
+                    return false;
+                }
+                Ok(fence) => running = running.take().or(Some(fence)),
+                Err(error) => failure = Some(error),
+            }
+            true
+        });
+        running.map(Ok).or(failure.map(Err))
+    }
+
+    /// Adds one chunk towards `missing` blocks, unless that many more would pass the limit.
+    fn grow(self: &Arc<Self>, turn: &Turn<'_>, missing: usize) -> Result<()> {
+        let room = self.geometry.max_blocks - self.table.lock().total;
+        if missing > room {
+            return Err(self.full(missing));
+        }
+        let blocks = self.geometry.chunk_blocks.min(room);
+        match self.add_chunk(turn, blocks) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && missing < blocks => {
+                self.add_chunk(turn, missing)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn add_chunk(self: &Arc<Self>, _turn: &Turn<'_>, blocks: usize) -> Result<()> {
+        let (total, stride) = (self.table.lock().total, self.geometry.stride);
+        assert!(blocks <= self.geometry.max_blocks - total);
+        // SAFETY: the turn excludes other changes, the live chunks hold `total` blocks, a reserved
+        // range shrinks only from its end, and it has room for the most blocks.
+        let extent = unsafe { self.supply.acquire(total * stride, blocks * stride) }?;
+        let prepared = self.table.lock().prepare_chunk(blocks);
+        let Ok(number) = prepared else {
+            // SAFETY: the extent is the newest, and was never handed out.
+            unsafe { self.supply.give_back(extent) };
+            let detail = format!("the host has no room to keep track of {blocks} more blocks");
+            return Err(Error::new(ErrorKind::OutOfMemory, "grow", detail));
+        };
+        let chunk = Arc::new(Chunk {
+            pool: self.clone(),
+            number,
+            blocks,
+            extent,
+        });
+        self.table.lock().add_chunk(chunk);
+        tracing::debug!(blocks, total = total + blocks, "a block pool grew");
+        Ok(())
+    }
+
+    /// Gives back free chunks until `enough` blocks are gone, down to `floor`. Returns the bytes.
+    pub(super) fn shrink(&self, turn: &Turn<'_>, enough: usize, floor: usize) -> usize {
+        drop(self.collect_idle(turn));
+        let in_place = self.supply.base().is_some();
+        let chunks = self
+            .table
+            .lock()
+            .remove_free_chunks(enough, floor, in_place);
+        let blocks: usize = chunks.iter().map(|chunk| chunk.blocks).sum();
+        // SAFETY: every block of these chunks was free and idle, they come last first from the
+        // end of a reserved range, and the turn excludes other changes.
+        unsafe { give_back(chunks) };
+        if blocks > 0 {
+            tracing::debug!(blocks, "a block pool shrank");
+        }
+        blocks * self.geometry.stride
+    }
+
+    /// Locks the table for a destructor. A forked child may have inherited the lock from a thread
+    /// that it does not have, so there the block is leaked rather than waited for.
+    #[inline]
+    pub(super) fn lock_to_drop(&self) -> Option<Guard<'_, Table>> {
+        self.table
+            .try_lock()
+            .or_else(|| (!self.born.is_inherited()).then(|| self.table.lock()))
+    }
+
+    #[cold]
+    fn full(&self, count: usize) -> Error {
+        let (stats, stride) = (self.table.lock().stats(), self.geometry.stride);
+        let detail = format!(
+            "of at most {} blocks, {} are allocated and {} reserved",
+            self.geometry.max_blocks, stats.allocated_blocks, stats.reserved_blocks
+        );
+        Error::new(ErrorKind::OutOfMemory, "allocate blocks", detail)
+            .with_backend(self.supply.memory.info().name())
+            .with_requested(count.saturating_mul(stride))
+            .with_usage(stats.total_blocks * stride, stats.free_blocks * stride)
+            .with_limit("the block pool's limit", self.geometry.max_blocks * stride)
+    }
+}
+
+struct PutBack<'a>(&'a Shared, Vec<super::waiting::Batch>);
+
+impl Drop for PutBack<'_> {
+    fn drop(&mut self) {
+        self.0.table.lock().waiting.0.splice(..0, self.1.drain(..));
+    }
+}
+
+impl Reclaim for Shared {
+    fn reclaim(&self, bytes: usize, _deadline: Deadline) -> usize {
+        // The turn may be this very thread's, growing.
+        let Some(turn) = self.try_turn() else {
+            return 0;
+        };
+        let enough = bytes.div_ceil(self.geometry.stride);
+        let released = self.shrink(&turn, enough, self.geometry.initial_blocks);
+        drop(turn);
+        unlock(self.table.lock());
+        released
+    }
+
+    fn idle_bytes(&self) -> usize {
+        self.table.lock().stats().free_blocks * self.geometry.stride
+    }
+}
+
+/// Unlocks the table, and gives all the memory back if nothing can reach it any more. The pool
+/// may be gone afterwards, unless the caller owns a reference to it.
+#[inline]
+pub(super) fn unlock(mut table: Guard<'_, Table>) {
+    if table.is_abandoned() && !table.busy {
+        let remains = Remains::take(&mut table);
+        drop(table);
+        remains.give_back();
+    }
+}
+
+/// The memory of an abandoned pool, and the streams that may still be using it.
+struct Remains {
+    /// Leaked unless it is known to be safe to free.
+    chunks: ManuallyDrop<Vec<Arc<Chunk>>>,
+    streams: Vec<Stream>,
+}
+
+impl Remains {
+    #[cold]
+    fn take(table: &mut Table) -> Self {
+        table.busy = true;
+        let waiting = table.waiting.0.iter().map(|batch| &batch.streams);
+        let mut streams = Vec::new();
+        for stream in waiting.chain(table.unpinned_streams.values()).flatten() {
+            if !streams.contains(stream) {
+                streams.push(stream.clone());
+            }
+        }
+        let chunks = ManuallyDrop::new(table.chunks.drain(..).rev().flatten().collect());
+        Self { chunks, streams }
+    }
+
+    #[cold]
+    fn give_back(self) {
+        let held_back = |chunk: &Arc<Chunk>| {
+            let block = chunk.extent.block.as_ref();
+            block.is_some_and(|block| self.streams.iter().all(|on| block.use_on(on).is_ok()))
+        };
+        let stopped =
+            |fence: Fence| fence.wait(Deadline::NEVER).is_ok() || fence.poll().has_stopped();
+        if self.chunks.iter().all(held_back) || fence_behind(&self.streams).is_ok_and(stopped) {
+            // SAFETY: no handle is left, each stream is noted on the blocks or has been waited
+            // for, the chunks come last first, and the pool stays busy for good.
+            unsafe { give_back(ManuallyDrop::into_inner(self.chunks)) }
+        }
+    }
+}
+
+/// # Safety
+///
+/// The duties of [`Supply::give_back`] are met for each chunk in turn.
+unsafe fn give_back(chunks: Vec<Arc<Chunk>>) {
+    // Should the backend panic, the chunks that are left must keep their range reserved.
+    let mut chunks = ManuallyDrop::new(chunks.into_iter());
+    for chunk in chunks.by_ref().filter_map(Arc::into_inner) {
+        let pool = ManuallyDrop::new(chunk.pool);
+        // SAFETY: the caller's duty.
+        unsafe { pool.supply.give_back(chunk.extent) };
+        drop(ManuallyDrop::into_inner(pool));
+    }
+    drop(ManuallyDrop::into_inner(chunks));
+}

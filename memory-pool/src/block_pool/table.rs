@@ -1,0 +1,245 @@
+//! The bookkeeping of a block pool: which id is at which place, and in what state.
+
+use std::collections::{HashMap, TryReserveError};
+use std::sync::Arc;
+
+use memory_core::{Label, Stream};
+
+use super::BlockPoolStats;
+use super::records::{Record, Records, State, make_room};
+use super::supply::Chunk;
+use super::waiting::Waiting;
+
+/// Where a block's bytes are.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Place {
+    pub(super) chunk: u32,
+    pub(super) index: u32,
+}
+
+/// All that is needed to hand a block out, so that doing so reads no table by id.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    pub(super) generation: u64,
+    pub(super) id: u32,
+    pub(super) place: Place,
+}
+
+/// Each place of each chunk has one ticket, which is in `free`, in `waiting`, in a seat, or spread
+/// over `records` and `unpinned_places`.
+pub(super) struct Table {
+    /// Blocks that nothing is using; the warmest is last. It has room for every block.
+    pub(super) free: Vec<Ticket>,
+    pub(super) chunks: Vec<Option<Arc<Chunk>>>,
+    pub(super) total: usize,
+    /// Allocated or reserved.
+    pub(super) taken: usize,
+    reserved: usize,
+    unpinned: usize,
+    peak: usize,
+    allocations: u64,
+    /// One thread at a time grows, shrinks, polls fences or moves blocks, outside the lock.
+    pub(super) busy: bool,
+    /// The last `TensorBlockPool` is gone.
+    pub(super) closed: bool,
+    pub(super) waiting: Waiting,
+    /// By id; true only of unpinned blocks.
+    pub(super) unpinned_places: Vec<Place>,
+    pub(super) unpinned_streams: HashMap<u32, Vec<Stream>>,
+    /// The lowest is last, which keeps the ids of a contiguous pool in the order of their places.
+    retired_ids: Vec<u32>,
+    vacant_chunks: Vec<u32>,
+    pub(super) records: Records,
+}
+
+impl Table {
+    pub(super) fn new() -> Self {
+        Self {
+            free: Vec::new(),
+            chunks: Vec::new(),
+            total: 0,
+            taken: 0,
+            reserved: 0,
+            unpinned: 0,
+            peak: 0,
+            allocations: 0,
+            busy: false,
+            closed: false,
+            waiting: Waiting::default(),
+            unpinned_places: Vec::new(),
+            unpinned_streams: HashMap::new(),
+            retired_ids: Vec::new(),
+            vacant_chunks: Vec::new(),
+            records: Records::new(),
+        }
+    }
+
+    /// Notes that a block that was free is now `Pinned` or `Reserved`.
+    #[inline]
+    pub(super) fn note_taken(&mut self, ticket: Ticket, state: State, owner: Label) {
+        self.taken += 1;
+        self.peak = self.peak.max(self.taken);
+        if state == State::Reserved {
+            self.reserved += 1;
+        } else {
+            self.allocations += 1;
+        }
+        let record = Record {
+            generation: ticket.generation,
+            owner,
+            state,
+        };
+        self.records.write(ticket.id, record);
+    }
+
+    pub(super) fn allocate_reserved(&mut self, id: u32) {
+        self.reserved -= 1;
+        self.allocations += 1;
+        self.records.all()[id as usize].state = State::Pinned;
+    }
+
+    pub(super) fn release_reserved(&mut self, ticket: Ticket) {
+        self.reserved -= 1;
+        self.release(ticket, &[]);
+    }
+
+    /// Frees a pinned block on which `streams` may have work queued.
+    #[inline]
+    pub(super) fn release(&mut self, mut ticket: Ticket, streams: &[Stream]) {
+        self.taken -= 1;
+        ticket.generation += 1;
+        let record = Record {
+            generation: ticket.generation,
+            owner: Label::NONE,
+            state: State::Free,
+        };
+        self.records.write(ticket.id, record);
+        if streams.is_empty() {
+            self.free.push(ticket);
+        } else {
+            self.waiting.add(ticket, streams);
+        }
+    }
+
+    pub(super) fn unpin(&mut self, ticket: Ticket, streams: Vec<Stream>) {
+        self.unpinned += 1;
+        self.records.all()[ticket.id as usize].state = State::Unpinned;
+        self.unpinned_places[ticket.id as usize] = ticket.place;
+        if !streams.is_empty() {
+            self.unpinned_streams.insert(ticket.id, streams);
+        }
+    }
+
+    /// Undoes [`unpin`](Self::unpin).
+    pub(super) fn pin(&mut self, id: u32) -> (Ticket, Vec<Stream>) {
+        self.unpinned -= 1;
+        self.records.all()[id as usize].state = State::Pinned;
+        let streams = self.unpinned_streams.remove(&id).unwrap_or_default();
+        (self.unpinned_ticket(id), streams)
+    }
+
+    pub(super) fn unpinned_ticket(&mut self, id: u32) -> Ticket {
+        Ticket {
+            generation: self.records.all()[id as usize].generation,
+            id,
+            place: self.unpinned_places[id as usize],
+        }
+    }
+
+    /// Whether nothing can reach the pool or its memory any more.
+    #[inline]
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.closed && self.taken == self.unpinned
+    }
+
+    /// Makes room for a chunk of `blocks`, and returns the number that it must have.
+    pub(super) fn prepare_chunk(&mut self, blocks: usize) -> Result<u32, TryReserveError> {
+        let known = self.unpinned_places.len();
+        let ids = known.max(self.total + blocks);
+        make_room(&mut self.free, self.total + blocks)?;
+        make_room(&mut self.unpinned_places, ids)?;
+        self.records.extend_to(ids)?;
+        Ok(self
+            .vacant_chunks
+            .last()
+            .map_or(self.chunks.len() as u32, |&number| number))
+    }
+
+    /// Adds the chunk that was last prepared, all of it free and its lowest block on top.
+    pub(super) fn add_chunk(&mut self, chunk: Arc<Chunk>) {
+        let (first, records) = (self.free.len(), self.records.all());
+        for index in 0..chunk.blocks as u32 {
+            let id = self.retired_ids.pop().unwrap_or_else(|| {
+                self.unpinned_places.push(Place::default());
+                self.unpinned_places.len() as u32 - 1
+            });
+            records[id as usize].state = State::Free;
+            self.free.push(Ticket {
+                generation: records[id as usize].generation,
+                id,
+                place: Place {
+                    chunk: chunk.number,
+                    index,
+                },
+            });
+        }
+        self.free[first..].reverse();
+        self.total += chunk.blocks;
+        match self.vacant_chunks.pop() {
+            Some(number) => self.chunks[number as usize] = Some(chunk),
+            None => self.chunks.push(Some(chunk)),
+        }
+    }
+
+    /// For each chunk, how many of its blocks nothing is using.
+    pub(super) fn free_by_chunk(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.chunks.len()];
+        for ticket in &self.free {
+            counts[ticket.place.chunk as usize] += 1;
+        }
+        counts
+    }
+
+    /// Takes out wholly free chunks, the last first, until `enough` blocks are gone, and leaves at
+    /// least `floor`. With `only_tail` it stops at the first chunk that must stay.
+    pub(super) fn remove_free_chunks(
+        &mut self,
+        enough: usize,
+        floor: usize,
+        only_tail: bool,
+    ) -> Vec<Arc<Chunk>> {
+        let (before, free) = (self.total, self.free_by_chunk());
+        let mut removed = Vec::new();
+        for (slot, free) in self.chunks.iter_mut().zip(free).rev() {
+            let can_go = free <= self.total.saturating_sub(floor) && before - self.total < enough;
+            if let Some(chunk) = slot.take_if(|chunk| can_go && chunk.blocks == free) {
+                self.total -= free;
+                self.vacant_chunks.push(chunk.number);
+                removed.push(chunk);
+            } else if only_tail && slot.is_some() {
+                break;
+            }
+        }
+        let records = self.records.all();
+        let homeless = |ticket: &mut Ticket| self.chunks[ticket.place.chunk as usize].is_none();
+        for ticket in self.free.extract_if(.., homeless) {
+            records[ticket.id as usize].state = State::Retired;
+            self.retired_ids.push(ticket.id);
+        }
+        self.retired_ids.sort_unstable_by(|a, b| b.cmp(a));
+        removed
+    }
+
+    pub(super) fn stats(&self) -> BlockPoolStats {
+        let allocated = self.taken - self.reserved;
+        BlockPoolStats {
+            total_blocks: self.total,
+            free_blocks: self.total - self.taken,
+            allocated_blocks: allocated,
+            reserved_blocks: self.reserved,
+            peak_blocks: self.peak,
+            allocations: self.allocations,
+            deallocations: self.allocations - allocated as u64,
+        }
+    }
+}
