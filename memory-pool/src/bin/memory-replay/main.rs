@@ -1,6 +1,7 @@
 //! Replays real workloads through the public pool and tiers.
 
 mod alloc;
+mod backends;
 mod failure;
 mod lines;
 mod outcome;
