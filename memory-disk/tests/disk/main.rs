@@ -1,3 +1,11 @@
 //! The disk backend and its storage types, on the file system of the build folder.
 
+mod child;
 mod contract;
+mod exercise;
+mod failures;
+mod fallbacks;
+mod files;
+mod kernel;
+mod processes;
+mod transfers;
