@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use memory_core::{Error, ErrorKind, Result};
 use memory_os::{Cgroup, CgroupVersion, HostCapacity, MemInfo, NodeTable, sysfs};
 
 /// The distance from a node to itself, in the firmware's units.
@@ -137,6 +138,27 @@ impl Topology {
     pub fn nearest_memory(&self, node: u16) -> Option<u16> {
         let distances = self.node(node)?.distances.clone();
         memory_os::nearest_node(node, distances, |id| self.allowed_nodes.contains(&id))
+    }
+
+    pub(crate) fn existing(&self, id: u16, operation: &'static str) -> Result<&Node> {
+        self.node(id).ok_or_else(|| {
+            let online: Vec<_> = self.nodes.iter().map(|node| node.id).collect();
+            let detail = format!("unknown node {id}; this machine's nodes are {online:?}");
+            Error::new(ErrorKind::InvalidInput, operation, detail)
+        })
+    }
+
+    /// Fails, saying why, unless the process can allocate on the node.
+    pub(crate) fn check_usable(&self, id: u16, operation: &'static str) -> Result<()> {
+        let allowed = &self.allowed_nodes;
+        let detail = if !self.existing(id, operation)?.has_memory {
+            format!("node {id} has no memory")
+        } else if !allowed.contains(&id) {
+            format!("node {id} is outside the cpuset, which allows {allowed:?}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Unavailable, operation, detail))
     }
 }
 
