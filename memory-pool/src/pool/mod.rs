@@ -1,1 +1,153 @@
-//! pool
+//! The general-purpose pool.
+#![allow(unsafe_code)]
+
+mod builder;
+mod caches;
+mod capture;
+mod engine;
+mod fences;
+mod growth;
+mod lanes;
+mod pressure;
+mod shedding;
+mod shelves;
+mod spin;
+mod stash;
+mod state;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use memory_core::{
+    Allocation, Backend, BackendInfo, Reclaim, Registration, Request, Result, Stream, StreamOrder,
+    Transfer, VirtualMemory,
+};
+
+pub use builder::{Growth, PoolBuilder};
+pub use capture::CaptureScope;
+use engine::Engine;
+
+/// Serves blocks of any size from memory that it keeps, on any backend.
+///
+/// Allocating and freeing take constant time and call no driver once the pool is warm. Memory
+/// freed on a stream is reused at once on that stream, and elsewhere only after its fence.
+///
+/// ```
+/// use memory_host::HostBackend;
+/// use memory_pool::Pool;
+/// use memory_pool::prelude::*;
+///
+/// let pool = Memory::new(Pool::builder(HostBackend::new()).limit(64 << 20).build()?);
+/// let block = pool.alloc(48 << 20)?;
+/// assert_eq!(pool.alloc(32 << 20).unwrap_err().kind(), ErrorKind::OutOfMemory);
+///
+/// drop(block);
+/// assert_eq!(pool.trim(), 48 << 20);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Pool {
+    engine: Arc<Engine>,
+}
+
+/// A pool's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Bytes held from the upstream: the live ones and the idle ones.
+    pub reserved_bytes: usize,
+    /// The most bytes ever held from the upstream.
+    pub peak_reserved_bytes: usize,
+    /// Bytes in blocks that are in use or held by a capture scope, as rounded by the pool.
+    pub live_bytes: usize,
+    /// Bytes that are free, cached by a thread or waiting for a fence.
+    pub idle_bytes: usize,
+}
+
+impl Pool {
+    /// A pool on `upstream` with no limit.
+    pub fn new(upstream: impl Backend) -> Result<Self> {
+        Self::builder(upstream).build()
+    }
+
+    /// The settings for a pool on `upstream`.
+    pub fn builder(upstream: impl Backend) -> PoolBuilder {
+        PoolBuilder::new(Box::new(upstream))
+    }
+
+    /// Gives back every page or chunk that holds no live block, and returns the bytes. It first
+    /// empties the thread caches, and waits up to 30 s for streams that may use freed blocks.
+    pub fn trim(&self) -> usize {
+        self.engine.trim()
+    }
+
+    /// The current figures.
+    pub fn stats(&self) -> PoolStats {
+        self.engine.stats()
+    }
+
+    /// The address ranges that have memory behind them, in order.
+    pub fn ranges(&self) -> Vec<Range<usize>> {
+        self.engine.committed_ranges()
+    }
+
+    /// Prepares for a CUDA or HIP graph capture on `stream`. Call it before the capture begins.
+    ///
+    /// Until [`CaptureScope::end_capture`] the pool records no fence, polls none and gives no
+    /// memory back, any of which could break the capture. Blocks that are allocated on `stream`
+    /// meanwhile, or freed after use on it, are not reused until the scope is dropped.
+    pub fn begin_capture(&self, stream: &Stream) -> CaptureScope {
+        CaptureScope::begin(self.engine.clone(), stream)
+    }
+}
+
+// SAFETY: blocks are disjoint nodes of the placement, inside memory that the upstream vouches for
+// and that is shed only when idle. A block freed behind streams becomes idle only after their
+// fences; before that, only its one stream can get it, and only if the CPU cannot address it.
+#[deny(clippy::missing_trait_methods)]
+unsafe impl Backend for Pool {
+    fn info(&self) -> &BackendInfo {
+        &self.engine.info
+    }
+
+    #[inline(always)]
+    unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+        self.engine.allocate(request)
+    }
+
+    #[inline]
+    unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+        self.engine.release(allocation, streams);
+    }
+
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        self.engine.upstream.transfer()
+    }
+
+    /// Pages committed past the pool would escape its limit.
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        None
+    }
+
+    fn ordering(&self) -> Option<&dyn StreamOrder> {
+        self.engine.upstream.ordering()
+    }
+
+    fn registration(&self) -> Option<&dyn Registration> {
+        self.engine.upstream.registration()
+    }
+
+    fn subscribe(&self, holder: Weak<dyn Reclaim>) {
+        self.engine.holders.add(holder.clone());
+        self.engine.upstream.subscribe(holder);
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("stats", &self.stats())
+            .field("upstream", &self.engine.upstream)
+            .finish()
+    }
+}

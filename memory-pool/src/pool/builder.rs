@@ -1,0 +1,175 @@
+//! A pool's settings.
+
+use std::sync::{Arc, Weak};
+
+use memory_core::internal::Holders;
+use memory_core::{Backend, Error, ErrorKind, Reclaim, Request, Result};
+use memory_os::{ForkStamp, asymmetric};
+
+use super::Pool;
+use super::caches::Caches;
+use super::engine::{Engine, Supply};
+use super::spin::SpinLock;
+use super::state::State;
+
+/// A huge page on the host, and the granule of most GPUs.
+const USUAL_PAGE: usize = 2 << 20;
+const USUAL_THREAD_CACHE: usize = 16 << 20;
+const LEAST_GRANULE: usize = 16;
+
+/// How a pool gets memory from its upstream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Growth {
+    /// Commit and decommit pages in a reserved range. A request then succeeds whenever the pages
+    /// that hold live blocks, plus its own, fit the limit. Needs an upstream with virtual memory.
+    Pages,
+    /// Allocate chunks, which never merge and go back only when wholly idle.
+    Chunks,
+}
+
+/// The settings of a [`Pool`], from [`Pool::builder`].
+#[derive(Debug)]
+#[must_use]
+pub struct PoolBuilder {
+    upstream: Box<dyn Backend>,
+    limit: usize,
+    initial: usize,
+    growth: Option<Growth>,
+    step: Option<usize>,
+    idle_threshold: usize,
+    thread_cache: Option<usize>,
+}
+
+impl PoolBuilder {
+    pub(super) fn new(upstream: Box<dyn Backend>) -> Self {
+        Self {
+            upstream,
+            limit: usize::MAX,
+            initial: 0,
+            growth: None,
+            step: None,
+            idle_threshold: usize::MAX,
+            thread_cache: None,
+        }
+    }
+
+    /// The most bytes to hold from the upstream, idle ones included. By default there is no limit.
+    /// A pool that grows by pages can use only the whole pages in it.
+    pub fn limit(mut self, bytes: usize) -> Self {
+        self.limit = bytes;
+        self
+    }
+
+    /// Bytes to take from the upstream at once. They can be given back like any others.
+    pub fn initial(mut self, bytes: usize) -> Self {
+        self.initial = bytes;
+        self
+    }
+
+    /// How to grow. By default, by pages where the upstream has virtual memory.
+    pub fn growth(mut self, growth: Growth) -> Self {
+        self.growth = Some(growth);
+        self
+    }
+
+    /// The size of a page, rounded up to a power of two, or of a chunk.
+    ///
+    /// By default a page is 2 MiB, or a 64th of the limit if that is less, and never less than the
+    /// upstream's page. A chunk is a quarter of the pool, from 2 MiB to 256 MiB.
+    pub fn step(mut self, bytes: usize) -> Self {
+        self.step = Some(bytes);
+        self
+    }
+
+    /// When a free leaves more than `bytes` idle outside the thread caches, give memory back until
+    /// half of that is left. By default idle memory stays until it is trimmed or reclaimed.
+    pub fn idle_threshold(mut self, bytes: usize) -> Self {
+        self.idle_threshold = bytes;
+        self
+    }
+
+    /// The most bytes of small blocks that one thread keeps; zero turns the caches off. By default
+    /// the least of 16 MiB, a 16th of the limit and a quarter of the idle threshold.
+    pub fn thread_cache(mut self, bytes: usize) -> Self {
+        self.thread_cache = Some(bytes);
+        self
+    }
+
+    /// Makes the pool. Fails if the settings contradict each other or the upstream, or if the
+    /// initial bytes cannot be had.
+    pub fn build(self) -> Result<Pool> {
+        let granule = self.upstream.info().alignment().max(LEAST_GRANULE);
+        let supply = self.supply(granule)?;
+        if self.initial > self.limit {
+            let error = self.refuse(
+                ErrorKind::InvalidInput,
+                "the initial size is above the limit",
+            );
+            return Err(error
+                .with_requested(self.initial)
+                .with_limit("the pool's limit", self.limit));
+        }
+        let usual_cache = USUAL_THREAD_CACHE
+            .min(self.limit / 16)
+            .min(self.idle_threshold / 4);
+        asymmetric::prepare();
+        let engine = Arc::new(Engine {
+            granule,
+            fork: ForkStamp::now(),
+            idle_threshold: self.idle_threshold,
+            limit: self.limit,
+            supply,
+            caches: Caches::new(self.thread_cache.unwrap_or(usual_cache)),
+            state: SpinLock::new(State::new()),
+            info: self
+                .upstream
+                .info()
+                .clone()
+                .with_alignment(granule)
+                .with_granularity(granule),
+            upstream: self.upstream.into(),
+            holders: Holders::default(),
+        });
+        engine
+            .upstream
+            .subscribe(Arc::downgrade(&engine) as Weak<dyn Reclaim>);
+
+        let unit = engine.paging().map_or(granule, |(_, page)| page);
+        let initial = self.initial.min(self.limit / unit * unit);
+        if initial > 0 {
+            let request = Request::new(initial);
+            request.check()?;
+            let (piece, _) = engine.obtain(initial.next_multiple_of(granule), request)?;
+            engine.state.lock().free_idle(piece.node);
+        }
+        Ok(Pool { engine })
+    }
+
+    fn supply(&self, granule: usize) -> Result<Supply> {
+        if self.step.is_some_and(|step| step == 0 || step > 1 << 40) {
+            return Err(self.refuse(
+                ErrorKind::InvalidInput,
+                "the step must be from 1 byte to 1 TiB",
+            ));
+        }
+        match (self.growth, self.upstream.virtual_memory()) {
+            (Some(Growth::Chunks), _) | (None, None) => Ok(Supply::Chunks { size: self.step }),
+            (Some(Growth::Pages), None) => Err(self.refuse(
+                ErrorKind::Unsupported,
+                "growth by pages needs virtual memory",
+            )),
+            (_, Some(paging)) => {
+                let usual = USUAL_PAGE.min(1 << (self.limit / 64).max(1).ilog2());
+                let page = self.step.map_or(usual, usize::next_power_of_two);
+                Ok(Supply::Pages {
+                    page: page.max(paging.page_size()).max(granule),
+                })
+            }
+        }
+    }
+
+    fn refuse(&self, kind: ErrorKind, detail: &str) -> Error {
+        Error::new(kind, "build a pool", detail).with_backend(self.upstream.info().name())
+    }
+}

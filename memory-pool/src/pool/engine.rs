@@ -1,0 +1,164 @@
+//! The pool's shared parts, and the paths that most requests take.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memory_core::internal::Holders;
+use memory_core::{Allocation, Backend, BackendInfo, Request, Result, Stream};
+use memory_os::ForkStamp;
+
+use super::PoolStats;
+use super::caches::Caches;
+use super::capture::ScopeId;
+use super::shelves::Class;
+use super::spin::SpinLock;
+use super::state::{Piece, State};
+use crate::placement::NodeId;
+
+/// How long the pool waits for a device, or for another thread's driver call, when the caller has
+/// given no deadline.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The top of a token is a [`ScopeId`], and the bottom a node, with this bit if it has a class's
+/// size. Node ids leave the bit free.
+const CACHEABLE: u64 = 1 << 31;
+
+/// How memory is got from the upstream.
+#[derive(Clone, Copy)]
+pub(super) enum Supply {
+    Pages {
+        page: usize,
+    },
+    /// Chunks of a fixed size, or of one that follows the pool's.
+    Chunks {
+        size: Option<usize>,
+    },
+}
+
+pub(super) struct Engine {
+    /// Every block's address and size is a multiple of this.
+    pub(super) granule: usize,
+    pub(super) fork: ForkStamp,
+    pub(super) idle_threshold: usize,
+    pub(super) limit: usize,
+    pub(super) supply: Supply,
+    pub(super) caches: Caches,
+    pub(super) state: SpinLock<State>,
+    pub(super) info: BackendInfo,
+    pub(super) upstream: Arc<dyn Backend>,
+    pub(super) holders: Holders,
+}
+
+impl Engine {
+    #[inline]
+    fn rounded(&self, size: usize) -> usize {
+        (size + self.granule - 1) & !(self.granule - 1)
+    }
+
+    #[inline(always)]
+    pub(super) fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+        let plain = request.stream().is_none() && request.align() <= self.granule;
+        let mut size = self.rounded(request.size());
+        let mut flags = 0;
+        if plain && !self.fork.is_inherited() {
+            let piece = if size <= self.caches.largest() {
+                let class = Class::of(size);
+                (size, flags) = (class.size, CACHEABLE);
+                self.caches.take(class, &self.state)
+            } else {
+                self.take_large(size)
+            };
+            if let Some(piece) = piece {
+                return Ok(receipt(piece, flags, request));
+            }
+        }
+        let (piece, scope) = self.obtain(size, *request)?;
+        Ok(receipt(piece, flags | u64::from(scope) << 32, request))
+    }
+
+    fn take_large(&self, size: usize) -> Option<Piece> {
+        self.state.lock().take_idle(size)
+    }
+
+    #[inline(always)]
+    pub(super) fn release(&self, allocation: Allocation, streams: &[Stream]) {
+        // A thread of the parent may have held the lock at the fork, and the memory is the parent's.
+        if self.fork.is_inherited() {
+            return;
+        }
+        let token = allocation.token();
+        let (node, scope) = ((token % CACHEABLE) as NodeId, (token >> 32) as ScopeId);
+        if !streams.is_empty() || scope != 0 {
+            return self.free_ordered(node, scope, streams);
+        }
+        if token & CACHEABLE != 0 {
+            let class = Class::of(self.rounded(allocation.size()));
+            let piece = Piece {
+                addr: allocation.addr(),
+                node,
+                granted: allocation.granted(),
+            };
+            if self.caches.put(class, piece, &self.state) {
+                return;
+            }
+        }
+        let mut state = self.state.lock();
+        let merged = state.free_idle(node);
+        if state.reserved - state.used > self.idle_threshold {
+            let worth_trying = self.can_shed(&state.placement, merged);
+            drop(state);
+            if worth_trying {
+                self.shed_excess();
+            }
+        }
+    }
+
+    /// Frees a block that streams use, or that a capture scope may want to hold.
+    #[inline(never)]
+    pub(super) fn free_ordered(&self, node: NodeId, scope: ScopeId, streams: &[Stream]) {
+        let excess = {
+            let state = &mut *self.state.lock();
+            if state.captures.hold(node, scope, streams) {
+                return;
+            }
+            if streams.is_empty() {
+                state.free_idle(node);
+            } else {
+                state.used -= state.placement.range(node).len();
+                // The next owner of memory that the CPU can address may touch it at once.
+                let reusable = !self.info.access().is_addressable();
+                state
+                    .lanes
+                    .free(node, streams, reusable, &mut state.placement);
+            }
+            state.reserved - state.used > self.idle_threshold
+        };
+        if excess {
+            // A stream in error keeps its memory, and the request that misses it will say so.
+            let _ = self.harvest(Duration::ZERO);
+            self.shed_excess();
+        }
+    }
+
+    pub(super) fn stats(&self) -> PoolStats {
+        if self.fork.is_inherited() {
+            return PoolStats::default();
+        }
+        let cached = self.caches.bytes();
+        let state = self.state.lock();
+        let live_bytes = state.used.saturating_sub(cached);
+        PoolStats {
+            reserved_bytes: state.reserved,
+            peak_reserved_bytes: state.peak_reserved,
+            live_bytes,
+            idle_bytes: state.reserved - live_bytes,
+        }
+    }
+}
+
+#[inline(always)]
+fn receipt(piece: Piece, flags: u64, request: &Request<'_>) -> Allocation {
+    Allocation::new(piece.addr, request)
+        .with_token(u64::from(piece.node) | flags)
+        .with_granted(piece.granted)
+}

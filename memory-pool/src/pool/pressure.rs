@@ -1,0 +1,175 @@
+//! What a request does when the quick search fails: look harder, grow, make room, and wait.
+
+use std::time::Duration;
+
+use memory_core::internal::Backoff;
+use memory_core::{Deadline, Error, ErrorKind, Request, Result};
+
+use super::capture::ScopeId;
+use super::engine::{Engine, PATIENCE};
+use super::fences::Harvest;
+use super::growth::{Attempt, Shortage, Want};
+use super::state::Piece;
+
+/// While a request waits, the upstream gets this much of its deadline at a time, so that blocks
+/// freed into the pool meanwhile are noticed.
+const UPSTREAM_TURN: Duration = Duration::from_millis(20);
+
+/// Other threads can free and take memory for ever without leaving enough, so past its deadline a
+/// request stops after this many rounds of apparent progress.
+const MOST_ROUNDS: u32 = 256;
+
+impl Engine {
+    /// Finds `size` bytes for `request`, and says which capture scope they belong to.
+    #[inline(never)]
+    pub(super) fn obtain(&self, size: usize, request: Request<'_>) -> Result<(Piece, ScopeId)> {
+        if self.fork.is_inherited() {
+            let detail = "the pool belongs to the process from which this one was forked";
+            return Err(Error::new(ErrorKind::Unavailable, "allocate", detail)
+                .with_backend(self.info.name()));
+        }
+        let mut want = Want {
+            size,
+            align: request.align().max(self.granule),
+            request,
+            reuses: None,
+        };
+        let mut state = self.state.lock();
+        if state.placement.is_full() {
+            drop(state);
+            let error = Error::new(
+                ErrorKind::OutOfMemory,
+                "allocate",
+                "the pool has too many blocks",
+            );
+            return Err(self.explain(Some(error), &request));
+        }
+        let scope = request
+            .stream()
+            .and_then(|stream| state.captures.capturing(stream));
+        want.reuses = request.stream().filter(|_| scope.is_none());
+        let found = want.search(&mut state);
+        drop(state);
+        let piece = match found {
+            Some(piece) => piece,
+            None if size > self.limit => return Err(self.explain(None, &request)),
+            None => self.make_room(&want)?,
+        };
+        Ok((piece, scope.unwrap_or(0)))
+    }
+
+    fn make_room(&self, want: &Want<'_>) -> Result<Piece> {
+        let deadline = want.request.deadline();
+        // Memory that only waits for a fence is reused before the pool grows.
+        let mut trouble = self.harvest(Duration::ZERO).err();
+        let mut patience: Option<Deadline> = None;
+        let mut upstream_deadline: Option<Deadline> = None;
+        let mut drained = None;
+        let mut backoff = Backoff::new();
+        let mut rounds: u32 = 0;
+        loop {
+            let shortage = match self.attempt(want, upstream_deadline.take())? {
+                Attempt::Got(piece) => return Ok(piece),
+                Attempt::Short(shortage) => shortage,
+            };
+            let patience =
+                *patience.get_or_insert_with(|| deadline.unwrap_or_else(|| PATIENCE.into()));
+            if drained.is_none() {
+                drained = Some(self.caches.drain(&self.state));
+                continue;
+            }
+            rounds = rounds.saturating_add(1);
+            let waiting = deadline.filter(|deadline| !deadline.has_passed());
+            if rounds < MOST_ROUNDS || waiting.is_some() {
+                if self.relieve(&shortage, waiting, patience, &mut trouble) {
+                    continue;
+                }
+                if shortage.crowded || self.state.lock().progress != shortage.progress {
+                    self.outwait_other_threads(patience);
+                    continue;
+                }
+            }
+            match waiting {
+                Some(deadline) => {
+                    backoff.pause(deadline);
+                    upstream_deadline = Some(deadline.min(UPSTREAM_TURN.into()));
+                }
+                None => {
+                    let error = self.explain(shortage.refusal, &want.request);
+                    return Err(trouble.into_iter().fold(error, |error, cause| {
+                        error.with_context(format_args!("freed memory waits on a stream ({cause})"))
+                    }));
+                }
+            }
+        }
+    }
+
+    /// Takes the cheapest step that may make room, and returns whether there was one.
+    fn relieve(
+        &self,
+        shortage: &Shortage,
+        waiting: Option<Deadline>,
+        patience: Deadline,
+        trouble: &mut Option<Error>,
+    ) -> bool {
+        if self.shed(shortage.bytes, &shortage.keep) > 0 {
+            return true;
+        }
+        // With a deadline, other threads' frees count too, so a fence gets only a turn.
+        let turn = waiting.map_or(patience, |deadline| deadline.min(UPSTREAM_TURN.into()));
+        *trouble = match self.harvest_by(turn) {
+            Ok(Harvest::Ripened) => return true,
+            Ok(Harvest::Pending) => Some(Error::new(
+                ErrorKind::TimedOut,
+                "wait",
+                "its work is still running",
+            )),
+            Ok(Harvest::Nothing) => None,
+            Err(error) => Some(error),
+        };
+        if !shortage.keep.is_empty() && self.shed(shortage.bytes, &(0..0)) > 0 {
+            return true;
+        }
+        // An upstream that refuses has asked the holders itself.
+        let ask = waiting.map_or(Deadline::NOW, |_| turn);
+        shortage.refusal.is_none()
+            && self
+                .holders
+                .alive()
+                .iter()
+                .any(|holder| holder.reclaim(shortage.bytes, ask) > 0)
+    }
+
+    /// Waits until another thread's growth or trimming has ended.
+    fn outwait_other_threads(&self, deadline: Deadline) {
+        let mut backoff = Backoff::new();
+        let seen = self.state.lock().progress;
+        let undecided = || {
+            let state = self.state.lock();
+            state.is_changing() && state.progress == seen
+        };
+        // The other thread may be waiting for this one, inside a reclaim, so the wait is short.
+        let deadline = deadline.min(UPSTREAM_TURN.into());
+        while undecided() && backoff.pause(deadline) {}
+    }
+
+    /// The upstream's refusal, or else the pool's own, in terms of the caller's request.
+    fn explain(&self, refusal: Option<Error>, request: &Request<'_>) -> Error {
+        let stats = self.stats();
+        let error = refusal.unwrap_or_else(|| {
+            Error::new(ErrorKind::OutOfMemory, "allocate", "")
+                .with_limit("the pool's limit", self.limit)
+        });
+        let error = if error.backend().is_some() {
+            error
+        } else {
+            error.with_backend(self.info.name())
+        };
+        let error = if error.held().is_some() {
+            error
+        } else {
+            error.with_usage(stats.reserved_bytes, stats.idle_bytes)
+        };
+        error.with_requested(request.size())
+    }
+}

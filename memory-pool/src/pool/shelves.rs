@@ -1,0 +1,84 @@
+//! Small blocks kept whole, by size class, for a thread or for passing between threads.
+
+use super::state::Piece;
+
+/// The largest block that is kept.
+pub(super) const LARGEST: usize = 64 << 10;
+/// Eight classes to a doubling, so rounding wastes at most an eighth.
+const STEP_BITS: u32 = 3;
+pub(super) const CLASSES: usize = 128;
+
+/// A size class of small blocks.
+#[derive(Clone, Copy)]
+pub(super) struct Class {
+    pub(super) index: usize,
+    pub(super) size: usize,
+}
+
+impl Class {
+    /// The class for `size` bytes, from 1 to [`LARGEST`]. If `size` is a multiple of some power of
+    /// two, so is the class's size.
+    #[inline]
+    pub(super) fn of(size: usize) -> Self {
+        let last = size - 1;
+        let shift = (last | 1 << STEP_BITS).ilog2() - STEP_BITS;
+        let step = last >> shift;
+        Self {
+            index: ((shift as usize) << STEP_BITS) + step,
+            size: (step + 1) << shift,
+        }
+    }
+
+    /// Every class, small ones first.
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        let next = |class: &Self| (class.size < LARGEST).then(|| Self::of(class.size + 1));
+        std::iter::successors(Some(Self::of(1)), next)
+    }
+}
+
+pub(super) struct Shelves {
+    bytes: usize,
+    shelves: [Vec<Piece>; CLASSES],
+}
+
+impl Shelves {
+    pub(super) fn new() -> Self {
+        Self {
+            bytes: 0,
+            shelves: [const { Vec::new() }; CLASSES],
+        }
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    pub(super) fn count(&self, class: Class) -> usize {
+        self.shelves[class.index % CLASSES].len()
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, class: Class, piece: Piece) {
+        self.shelves[class.index % CLASSES].push(piece);
+        self.bytes += class.size;
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self, class: Class) -> Option<Piece> {
+        let piece = self.shelves[class.index % CLASSES].pop()?;
+        self.bytes -= class.size;
+        Some(piece)
+    }
+
+    /// Removes the `count` blocks of `class` that have been here longest.
+    pub(super) fn take_oldest(
+        &mut self,
+        class: Class,
+        count: usize,
+    ) -> impl Iterator<Item = Piece> {
+        self.bytes -= count * class.size;
+        self.shelves[class.index].drain(..count)
+    }
+}

@@ -1,0 +1,135 @@
+//! The tables that the pool's lock guards.
+
+use std::collections::BTreeMap;
+
+use memory_core::{Allocation, Granted};
+
+use super::capture::Captures;
+use super::lanes::Lanes;
+use super::shelves::{Class, Shelves};
+use crate::placement::{BinId, IDLE, NodeId, Placement};
+
+/// A taken node, with what an [`Allocation`] needs of it.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    pub(super) addr: usize,
+    pub(super) node: NodeId,
+    pub(super) granted: Granted,
+}
+
+pub(super) struct State {
+    pub(super) placement: Placement,
+    /// Bytes in blocks that are live, in a thread's cache or held by a capture scope.
+    pub(super) used: usize,
+    /// Bytes committed or allocated from the upstream.
+    pub(super) reserved: usize,
+    pub(super) peak_reserved: usize,
+    /// What holds for all of them.
+    granted: Granted,
+    /// Bytes that threads are now asking the upstream for. They count against the limit.
+    pub(super) arriving: usize,
+    /// Bytes of `reserved` that threads are now giving back.
+    pub(super) leaving: usize,
+    /// Rises whenever one thread's slow work may have made room for another.
+    pub(super) progress: u64,
+    /// The chunks or reservations, by address.
+    pub(super) extents: BTreeMap<usize, Allocation>,
+    pub(super) lanes: Lanes,
+    pub(super) captures: Captures,
+    /// Small blocks on their way from the thread that freed them to one that allocates.
+    pub(super) depot: Shelves,
+}
+
+impl State {
+    pub(super) fn new() -> Self {
+        Self {
+            placement: Placement::new(),
+            used: 0,
+            reserved: 0,
+            peak_reserved: 0,
+            granted: Granted::default(),
+            arriving: 0,
+            leaving: 0,
+            progress: 0,
+            extents: BTreeMap::new(),
+            lanes: Lanes::default(),
+            captures: Captures::default(),
+            depot: Shelves::new(),
+        }
+    }
+
+    /// Counts a taken node of `size` bytes as used.
+    #[inline]
+    pub(super) fn hand_out(&mut self, (node, addr): (NodeId, usize), size: usize) -> Piece {
+        self.used += size;
+        Piece {
+            addr,
+            node,
+            granted: self.granted,
+        }
+    }
+
+    /// The constant-time search of idle memory.
+    #[inline(always)]
+    pub(super) fn take_idle(&mut self, size: usize) -> Option<Piece> {
+        if self.placement.is_full() {
+            return None;
+        }
+        let found = self.placement.take(IDLE, size)?;
+        Some(self.hand_out(found, size))
+    }
+
+    /// The complete search of the bin `own`, if any, and then of idle memory.
+    pub(super) fn take(&mut self, size: usize, align: usize, own: Option<BinId>) -> Option<Piece> {
+        let found = own
+            .into_iter()
+            .chain([IDLE])
+            .find_map(|bin| self.placement.take_aligned(bin, size, align))?;
+        Some(self.hand_out(found, size))
+    }
+
+    /// Frees a used node that no stream uses, and returns the node that it has become part of.
+    #[inline(always)]
+    pub(super) fn free_idle(&mut self, node: NodeId) -> NodeId {
+        let range = self.placement.range(node);
+        self.used -= range.end - range.start;
+        self.placement.free(node, IDLE, 0)
+    }
+
+    pub(super) fn free_shelves(&mut self, shelves: &mut Shelves) {
+        self.used -= shelves.bytes();
+        empty_into(shelves, &mut self.placement);
+    }
+
+    pub(super) fn free_depot(&mut self) {
+        empty_into(&mut self.depot, &mut self.placement);
+    }
+
+    /// Counts `size` bytes that the upstream has given.
+    pub(super) fn arrived(&mut self, size: usize, granted: Granted) {
+        self.granted = if self.reserved == 0 {
+            granted
+        } else {
+            self.granted.intersect(granted)
+        };
+        self.reserved += size;
+        self.peak_reserved = self.peak_reserved.max(self.reserved);
+        self.progress += 1;
+    }
+
+    /// Whether another thread is in the middle of something that may make room.
+    pub(super) fn is_changing(&self) -> bool {
+        self.arriving != 0 || self.leaving != 0
+    }
+}
+
+fn empty_into(shelves: &mut Shelves, placement: &mut Placement) {
+    if shelves.bytes() == 0 {
+        return;
+    }
+    for class in Class::all() {
+        for piece in shelves.take_oldest(class, shelves.count(class)) {
+            placement.free(piece.node, IDLE, 0);
+        }
+    }
+}
