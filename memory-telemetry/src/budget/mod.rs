@@ -1,7 +1,23 @@
 //! How much memory may be used, and what happens when more is asked for.
+//!
+//! From the bottom up: `book` is the arithmetic, `account` adds the lock and the waiting, `reclaim`
+//! calls the holders, `capacity` ties a ledger to a resource, and the rest are the public handles.
 
+mod account;
+mod book;
+mod capacity;
+mod handle;
+mod lease;
+mod pressure;
+mod reclaim;
 mod rule;
 mod size;
+mod wrapper;
 
+pub use handle::Budget;
+pub use lease::Lease;
+pub use pressure::{PressureWatcher, PressureWatcherBuilder};
+pub use reclaim::BudgetHolder;
 pub use rule::{MemoryBudget, Percent};
 pub use size::parse_size;
+pub use wrapper::Budgeted;

@@ -10,6 +10,8 @@ use super::size::{bytes_in, refusal, scaled};
 
 /// The steps of a [`Percent`] in one percent.
 const STEPS: u32 = 1_000_000;
+/// What [`MemoryBudget::Auto`] takes of the available memory.
+pub(super) const AUTO_SHARE: Percent = Percent::whole(80);
 const OUT_OF_RANGE: &str = "a share must be above 0% and at most 100%";
 /// The text of `Bytes(0)`. A plain `0` is refused, because many programs read it as "no limit".
 const NOTHING: &str = "nothing";
@@ -84,7 +86,7 @@ impl MemoryBudget {
     pub(crate) const fn resolve(self, total: Option<u64>, available: Option<u64>) -> Option<u64> {
         match (self, total, available) {
             (Self::Bytes(bytes), ..) => Some(bytes),
-            (Self::Auto, _, Some(available)) => Some(Percent::whole(80).of(available)),
+            (Self::Auto, _, Some(available)) => Some(AUTO_SHARE.of(available)),
             (Self::Auto, Some(total), None) => Some(Percent::whole(50).of(total)),
             (Self::OfTotal(share), Some(bytes), _) | (Self::OfAvailable(share), _, Some(bytes)) => {
                 Some(share.of(bytes))

@@ -1,0 +1,276 @@
+//! A limit on a resource, shared by whatever is charged to it.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use memory_core::internal::{ByteSize, lock};
+use memory_core::{Backend, Deadline, Error, ErrorKind, Result};
+
+use super::account::{Account, Charge};
+use super::book::{Outlook, Role, Shortage};
+use super::capacity::Capacity;
+use super::{BudgetHolder, Budgeted, Lease, MemoryBudget, reclaim};
+use crate::MemoryResource;
+
+/// How many holders an error names.
+const NAMED_HOLDERS: usize = 5;
+
+/// A limit on a resource, shared by the [`Lease`]s and backends charged to it. Clones are the same
+/// budget.
+///
+/// A request must fit this budget, every budget around it, and the resource's ledger, which counts
+/// all budgets on the resource in this process. One that does not fit asks the holders under the
+/// limit in question to reclaim, then waits until its deadline, then fails and names the largest.
+///
+/// ```
+/// use memory_core::prelude::*;
+/// use memory_host::HostBackend;
+/// use memory_telemetry::{Budget, MemoryResource};
+///
+/// let budget = Budget::new(&MemoryResource::host(), "8MiB".parse()?)?;
+/// let cache = Memory::new(budget.wrap("cache", HostBackend::new()));
+/// let _block = cache.alloc(6 << 20)?;
+///
+/// let error = budget.lease("sort", 4 << 20).unwrap_err();
+/// assert!(error.to_string().contains(r#""cache" holds 6 MiB"#));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Budget(Arc<Shared>);
+
+struct Shared {
+    /// Before the two fields that keep the accounts above it open, so that it closes first.
+    account: Account,
+    outer: Option<Budget>,
+    capacity: Arc<Capacity>,
+    name: String,
+    rule: MemoryBudget,
+    resource: Mutex<MemoryResource>,
+}
+
+impl Budget {
+    /// A budget of `resource.budget_bytes(rule)`, named after the resource. Fails if the rule
+    /// needs a figure that is unknown.
+    ///
+    /// With [`MemoryBudget::Auto`] it also stops when all budgets on the resource together reach
+    /// 80% of it, so several such budgets are as safe as one.
+    pub fn new(resource: &MemoryResource, rule: MemoryBudget) -> Result<Self> {
+        Self::named(resource.id.clone(), resource, rule)
+    }
+
+    /// Like [`new`](Self::new), with the name that errors and metrics will show.
+    pub fn named(
+        name: impl Into<String>,
+        resource: &MemoryResource,
+        rule: MemoryBudget,
+    ) -> Result<Self> {
+        let (name, limit) = (name.into(), resource.budget_bytes(rule)?);
+        let capacity = Capacity::of(resource);
+        // A resource that cannot be read, such as a third party's, is taken at its word.
+        let is_observed = matches!(capacity.observe(resource), Ok(Some(_)));
+        let stated = resource.available_bytes.or(resource.total_bytes);
+        let role = Role::Budget(Outlook {
+            stated: (!is_observed).then(|| stated.unwrap_or(u64::MAX)),
+            leaves_margin: rule == MemoryBudget::Auto,
+        });
+        tracing::debug!(budget = name, resource = resource.id, %rule, limit, "made a budget");
+        Ok(Self(Arc::new(Shared {
+            account: Account::open(Some(&capacity.account), name.clone(), role, limit),
+            outer: None,
+            capacity,
+            name,
+            rule,
+            resource: Mutex::new(resource.clone()),
+        })))
+    }
+
+    /// A budget inside this one. For `rule`, the total is this budget's limit and what is available
+    /// is [`available_bytes`](Self::available_bytes).
+    ///
+    /// It is a cap and sets nothing aside, so nested budgets may add up to more than this one.
+    pub fn nested(&self, name: impl Into<String>, rule: MemoryBudget) -> Self {
+        let (name, role) = (name.into(), Role::Budget(Outlook::default()));
+        let limit = self.share(rule, 0);
+        Self(Arc::new(Shared {
+            account: Account::open(Some(self.account()), name.clone(), role, limit),
+            outer: Some(self.clone()),
+            capacity: self.0.capacity.clone(),
+            name,
+            rule,
+            resource: Mutex::new(self.resource()),
+        }))
+    }
+
+    /// Holds `backend` to this budget. Errors and listings call it `holder`.
+    ///
+    /// Put it beneath a pool: it then counts what the pool takes, and can ask the pool to trim.
+    pub fn wrap<B: Backend>(&self, holder: impl Into<String>, backend: B) -> Budgeted<B> {
+        Budgeted::new(self, holder.into(), backend)
+    }
+
+    /// Reserves `bytes` for memory that `holder` gets elsewhere. It asks others to reclaim, but
+    /// does not wait for them to finish with what they use.
+    pub fn lease(&self, holder: impl Into<String>, bytes: u64) -> Result<Lease> {
+        let lease = Lease::empty(self, holder.into(), false);
+        lease.grow(bytes).map(|()| lease)
+    }
+
+    /// Like [`lease`](Self::lease), but waits for room until `deadline`.
+    pub fn lease_until(
+        &self,
+        holder: impl Into<String>,
+        bytes: u64,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Lease> {
+        let lease = Lease::empty(self, holder.into(), false);
+        lease.grow_until(bytes, deadline).map(|()| lease)
+    }
+
+    /// The most items, up to `most_items`, for which `fixed_bytes + items × item_bytes` is
+    /// available now. It is zero if not even one fits. Nothing is reserved.
+    pub fn largest_chunk(&self, fixed_bytes: u64, item_bytes: u64, most_items: u64) -> u64 {
+        let Some(room) = self.available_bytes().checked_sub(fixed_bytes) else {
+            return 0;
+        };
+        (room.checked_div(item_bytes).unwrap_or(u64::MAX)).min(most_items)
+    }
+
+    /// Asks the holders to give back `bytes` by `deadline`, and returns how far the total fell.
+    pub fn reclaim(&self, bytes: u64, deadline: impl Into<Deadline>) -> u64 {
+        let before = self.held_bytes();
+        let goal = before.saturating_sub(bytes);
+        reclaim::until_met(self.account(), Some(deadline.into()), || {
+            let excess = self.held_bytes().saturating_sub(goal);
+            (excess > 0).then_some((self.account().id, excess))
+        });
+        before.saturating_sub(self.held_bytes())
+    }
+
+    /// Reads the resource again and works out the limit anew, here and in the budgets around this
+    /// one. Leased memory that has been touched is missing from the resource's available figure,
+    /// so it is added back and not counted twice.
+    ///
+    /// A limit that falls below what is held takes nothing away; new requests have to make room.
+    pub fn refresh(&self) -> Result<()> {
+        let Shared { account, rule, .. } = &*self.0;
+        let (resource, limit) = if let Some(outer) = &self.0.outer {
+            outer.refresh()?;
+            (outer.resource(), outer.share(*rule, self.held_bytes()))
+        } else if let Some(reading) = self.0.capacity.observe(&self.resource())? {
+            let mut usable = reading.resource.clone();
+            let own = reading.touched.min(self.held_bytes());
+            usable.available_bytes = usable.available_bytes.map(|b| b.saturating_add(own));
+            (reading.resource, usable.budget_bytes(*rule)?)
+        } else {
+            return Ok(());
+        };
+        *lock(&self.0.resource) = resource;
+        account.amend(|entry| {
+            entry.limit = limit;
+            if let Role::Budget(outlook) = &mut entry.role {
+                outlook.stated = None;
+            }
+        });
+        tracing::debug!(budget = self.name(), limit, "refreshed a budget");
+        Ok(())
+    }
+
+    /// Its name in errors and metrics.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its resource, as it was given or last refreshed.
+    pub fn resource(&self) -> MemoryResource {
+        lock(&self.0.resource).clone()
+    }
+
+    /// The most that it allows.
+    pub fn limit_bytes(&self) -> u64 {
+        self.account().read(|entry| entry.limit)
+    }
+
+    /// What is charged to it and to the budgets inside it.
+    pub fn held_bytes(&self) -> u64 {
+        self.account().read(|entry| entry.held)
+    }
+
+    /// The most that [`held_bytes`](Self::held_bytes) has been.
+    pub fn peak_bytes(&self) -> u64 {
+        self.account().read(|entry| entry.peak)
+    }
+
+    /// What could be leased now with no reclaim, given the budgets around it and the ledger too.
+    pub fn available_bytes(&self) -> u64 {
+        self.account().book().room(self.account().id)
+    }
+
+    /// Who holds its memory, the largest first.
+    pub fn holders(&self) -> Vec<BudgetHolder> {
+        reclaim::holders(self.account(), self.account().id)
+    }
+
+    pub(super) fn account(&self) -> &Account {
+        &self.0.account
+    }
+
+    /// Charges `holder`, an account directly beneath this budget.
+    pub(super) fn charge(
+        &self,
+        holder: &Account,
+        charge: Charge,
+        doing: &'static str,
+    ) -> Result<()> {
+        holder
+            .charge(charge, || self.0.capacity.observe_if_stale())
+            .map_err(|shortage| self.explain(shortage, charge.bytes, doing))
+    }
+
+    /// What `rule` gives a nested budget that already holds `held`.
+    fn share(&self, rule: MemoryBudget, held: u64) -> u64 {
+        let available = self.available_bytes().saturating_add(held);
+        let share = rule.resolve(Some(self.limit_bytes()), Some(available));
+        share.unwrap_or_default()
+    }
+
+    #[cold]
+    fn explain(&self, shortage: Shortage, bytes: u64, doing: &'static str) -> Error {
+        let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
+        let holders = reclaim::holders(self.account(), shortage.account);
+        let mut parts: Vec<String> = (holders.iter().take(NAMED_HOLDERS))
+            .map(|holder| {
+                let [held, idle] = [holder.held_bytes, holder.idle_bytes]
+                    .map(size)
+                    .map(ByteSize);
+                format!("{:?} holds {held} ({idle} idle)", holder.name)
+            })
+            .collect();
+        if holders.len() > NAMED_HOLDERS {
+            parts.push(format!("and {} more", holders.len() - NAMED_HOLDERS));
+        }
+        let name = self.account().book().entry(shortage.account).name.clone();
+        let limit = if shortage.is_resource {
+            format!("the room on {name} for all budgets")
+        } else {
+            format!("the budget {name:?}")
+        };
+        let idle = holders.iter().map(|holder| holder.idle_bytes).sum();
+        let error = Error::new(ErrorKind::OutOfMemory, doing, parts.join(", "))
+            .with_backend(&lock(&self.0.resource).id)
+            .with_requested(size(bytes))
+            .with_usage(size(shortage.held), size(idle))
+            .with_limit(limit, size(shortage.limit));
+        tracing::debug!(budget = self.name(), %error, "refused a request");
+        error
+    }
+}
+
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Budget")
+            .field("name", &self.name())
+            .field("limit_bytes", &self.limit_bytes())
+            .field("held_bytes", &self.held_bytes())
+            .finish_non_exhaustive()
+    }
+}

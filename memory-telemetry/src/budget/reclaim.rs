@@ -1,0 +1,186 @@
+//! Asking the holders beneath an account to give memory back.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+#[cfg(loom)]
+use loom::thread_local;
+
+use memory_core::{Deadline, Reclaim};
+use serde::Serialize;
+
+use super::account::Account;
+use super::book::Id;
+
+/// The longest that one holder is given: enough for a spill, and no hostage to one that is stuck.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Rounds that report progress and get no nearer: others take what is freed, or a holder lies.
+const FRUITLESS_ROUNDS: u32 = 16;
+/// Reclaims inside reclaims. Each level is a spill into a tier that is itself full.
+const DEEPEST: usize = 4;
+
+#[cfg(not(loom))]
+thread_local!(static ASKED: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+#[cfg(loom)]
+thread_local!(static ASKED: RefCell<Vec<usize>> = RefCell::new(Vec::new()));
+
+/// The leases and wrapped backends of one name beneath a budget.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct BudgetHolder {
+    /// The name that they were given.
+    pub name: String,
+    /// The bytes charged to them.
+    pub held_bytes: u64,
+    /// The part that they say is unused.
+    pub idle_bytes: u64,
+}
+
+/// A holder's account as it stood, read out so that its subscribers can be called with no lock.
+struct Stack {
+    id: Id,
+    name: String,
+    held: u64,
+    subscribers: Vec<Weak<dyn Reclaim>>,
+}
+
+/// Whether this thread is inside a call to [`Reclaim::reclaim`] that a budget made.
+pub(super) fn is_running() -> bool {
+    let is_running = ASKED.try_with(|asked| !asked.borrow().is_empty());
+    is_running.unwrap_or(false)
+}
+
+/// Asks for memory until `need`, which gives an account and the bytes that it lacks, gives `None`,
+/// or no holder makes progress. After `None`, `need` is not called again.
+pub(super) fn until_met(
+    asker: &Account,
+    deadline: Option<Deadline>,
+    mut need: impl FnMut() -> Option<(Id, u64)>,
+) -> Option<()> {
+    let (mut nearest, mut fruitless) = (u64::MAX, 0);
+    let (mut short, mut missing) = need()?;
+    while fruitless < FRUITLESS_ROUNDS {
+        let (asked_for, mut has_progressed) = (short, false);
+        let stacks = stacks(asker, short);
+        for (stack, top) in order(&stacks, asker.id) {
+            // What a holder releases may only fall idle in the ones beneath it, as when tiers
+            // spill from a pool. Those are asked next, before anyone else gives up live data.
+            for subscriber in stack.subscribers[..=top].iter().rev() {
+                let freed = ask(&stack.name, subscriber, missing, deadline);
+                (short, missing) = need()?;
+                has_progressed |= freed > 0;
+                if freed == 0 {
+                    break;
+                }
+            }
+        }
+        if !has_progressed && short == asked_for {
+            break;
+        }
+        fruitless += u32::from(missing >= nearest);
+        nearest = nearest.min(missing);
+    }
+    Some(())
+}
+
+/// Asks every holder beneath `top` for what it says is idle, and for no more.
+pub(super) fn idle_memory(top: &Account) {
+    for stack in stacks(top, top.id) {
+        for subscriber in stack.subscribers.iter().rev() {
+            let idle = idle_bytes(subscriber);
+            if idle > 0 {
+                ask(&stack.name, subscriber, idle, None);
+            }
+        }
+    }
+}
+
+/// Who holds the memory beneath the account `top` of `ledger`, the largest first.
+pub(super) fn holders(ledger: &Account, top: Id) -> Vec<BudgetHolder> {
+    let mut by_name = BTreeMap::<String, (u64, u64)>::new();
+    for stack in stacks(ledger, top) {
+        let idle = stack.subscribers.iter().map(idle_bytes);
+        let sums = by_name.entry(stack.name).or_default();
+        sums.0 += stack.held;
+        // A subscriber may span several backends, and reports for all of them.
+        sums.1 += idle.fold(0, u64::saturating_add).min(stack.held);
+    }
+    let holder = |(name, (held_bytes, idle_bytes))| BudgetHolder {
+        name,
+        held_bytes,
+        idle_bytes,
+    };
+    let mut holders: Vec<_> = by_name.into_iter().map(holder).collect();
+    holders.sort_by_key(|holder| Reverse(holder.held_bytes));
+    holders
+}
+
+fn stacks(ledger: &Account, top: Id) -> Vec<Stack> {
+    let book = ledger.book();
+    let holders = book.holders(top).filter(|(_, entry)| entry.held > 0);
+    let stacks = holders.map(|(id, entry)| Stack {
+        id,
+        name: entry.name.clone(),
+        held: entry.held,
+        subscribers: entry.subscribers.clone(),
+    });
+    stacks.collect()
+}
+
+/// The cheapest first: idle memory before live data, pools before the tiers above them, and others
+/// before the asker, who knows its own needs.
+fn order(stacks: &[Stack], asker: Id) -> Vec<(&Stack, usize)> {
+    let mut places: Vec<(&Stack, usize)> = (stacks.iter())
+        .flat_map(|stack| (0..stack.subscribers.len()).map(move |height| (stack, height)))
+        .collect();
+    places.sort_by_cached_key(|&(stack, height)| {
+        let idle = idle_bytes(&stack.subscribers[height]);
+        (idle == 0, height, stack.id == asker, Reverse(idle))
+    });
+    places
+}
+
+fn idle_bytes(subscriber: &Weak<dyn Reclaim>) -> u64 {
+    subscriber.upgrade().map_or(0, |s| s.idle_bytes() as u64)
+}
+
+fn ask(name: &str, subscriber: &Weak<dyn Reclaim>, bytes: u64, by: Option<Deadline>) -> usize {
+    let Some(subscriber) = subscriber.upgrade() else {
+        return 0;
+    };
+    let Some(_asking) = Asking::begin(Arc::as_ptr(&subscriber).addr()) else {
+        return 0;
+    };
+    let deadline = by.unwrap_or(Deadline::NEVER).min(PATIENCE.into());
+    let freed = subscriber.reclaim(bytes.try_into().unwrap_or(usize::MAX), deadline);
+    if freed > 0 {
+        tracing::debug!(holder = name, asked = bytes, freed, "reclaimed memory");
+    }
+    freed
+}
+
+/// Marks a subscriber as being asked on this thread, until dropped, even by a panic.
+struct Asking;
+
+impl Asking {
+    /// `None` if asking would recurse.
+    fn begin(subscriber: usize) -> Option<Self> {
+        let begin = |asked: &RefCell<Vec<usize>>| {
+            let mut asked = asked.borrow_mut();
+            (asked.len() < DEEPEST && !asked.contains(&subscriber)).then(|| {
+                asked.push(subscriber);
+                Self
+            })
+        };
+        ASKED.try_with(begin).ok().flatten()
+    }
+}
+
+impl Drop for Asking {
+    fn drop(&mut self) {
+        ASKED.with(|asked| asked.borrow_mut().pop());
+    }
+}
