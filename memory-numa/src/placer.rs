@@ -5,11 +5,12 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::OnceLock;
 
 use memory_core::internal::ByteSize;
 use memory_core::{Error, ErrorKind, Need, NodeLen, PageType, Result};
-use memory_os::{Extent, Mapping, Placer, Policy, node_room, page_size_of, sysfs};
+use memory_os::{Extent, Mapping, Placer, Policy, allowed_ids, node_room, page_size_of, sysfs};
 
 use crate::placement::{split_by_length, split_by_ratio};
 use crate::{Placement, Topology, page_map, sys};
@@ -145,6 +146,9 @@ impl NodePlacer {
     }
 
     fn interleaved(&self, pages: Extent, nodes: &[u16], populate: bool) -> Result<()> {
+        if self.required {
+            check_cpuset(nodes)?;
+        }
         self.set_policy(pages, Policy::Interleave(nodes))?;
         let share = pages.size() / nodes.len();
         for &node in nodes {
@@ -255,7 +259,18 @@ fn gathered(pages: Extent, node: u16) -> Result<usize> {
     Ok(pages.size())
 }
 
-/// The kernel skips a node that is full or outside the cpuset, and says nothing.
+/// The cpuset can change at any time, and the kernel narrows a mask to it without a word.
+fn check_cpuset(nodes: &[u16]) -> Result<()> {
+    match allowed_ids(Path::new("/"), "Mems") {
+        Some(allowed) if nodes.iter().any(|&node| !allowed.contains(&node.into())) => {
+            let detail = format!("the cpuset now allows only {allowed:?}, not all of {nodes:?}");
+            Err(Error::new(ErrorKind::Unavailable, "place", detail))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The kernel skips a node that is full, and says nothing.
 fn check_even(pages: Extent, nodes: &[u16]) -> Result<()> {
     let share = pages.size() / nodes.len();
     let leeway = match pages.page_type() {
