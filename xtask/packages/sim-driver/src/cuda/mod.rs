@@ -1,0 +1,4 @@
+//! The entry points that only CUDA has in this shape.
+
+mod device;
+mod memory;

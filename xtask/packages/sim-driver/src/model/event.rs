@@ -1,0 +1,121 @@
+//! Events: a remembered set of work.
+
+use super::schedule::merge;
+use super::{Clock, Driver, Handle};
+use crate::call::Call;
+use crate::error::{Error, Result};
+use crate::report::refuse;
+
+pub(super) struct Event {
+    pub(super) context: Handle,
+    /// `None` until it is first recorded.
+    work: Option<Clock>,
+    /// The capture that it was last recorded in. `work` then counts captured operations.
+    capture: Option<Handle>,
+}
+
+impl Driver {
+    pub(crate) fn create_event(&mut self) -> Result<Handle> {
+        let (context, handle) = (self.current()?, self.new_handle());
+        self.events.insert(
+            handle,
+            Event {
+                context,
+                work: None,
+                capture: None,
+            },
+        );
+        Ok(handle)
+    }
+
+    fn event(&self, handle: Handle) -> Result<&Event> {
+        self.events
+            .get(&handle)
+            .ok_or_else(|| refuse(Error::InvalidHandle, "the event is destroyed or unknown"))
+    }
+
+    pub(crate) fn destroy_event(&mut self, handle: Handle) -> Result {
+        self.current()?;
+        self.event(handle)?;
+        self.events.remove(&handle);
+        Ok(())
+    }
+
+    pub(crate) fn record(&mut self, handle: Handle, stream: Handle) -> Result {
+        let stream = self.stream_in_context(stream)?;
+        let context = self.event(handle)?.context;
+        if context != self.stream_context(stream) {
+            return Err(refuse(
+                Error::InvalidHandle,
+                "the event and the stream are of different contexts",
+            ));
+        }
+        let capture = self.streams[&stream].capture;
+        let work = match capture {
+            Some(capture) => self.captured_clock(capture, stream)?.clone(),
+            None => self.order_for_new_work(stream)?,
+        };
+        self.events.insert(
+            handle,
+            Event {
+                context,
+                work: Some(work),
+                capture,
+            },
+        );
+        Ok(())
+    }
+
+    /// An `external` wait is the one way for a capture to name work outside itself.
+    pub(crate) fn wait_event(&mut self, stream: Handle, event: Handle, external: bool) -> Result {
+        let stream = self.stream_in_context(stream)?;
+        let event = self.event(event)?;
+        let Some(work) = event.work.clone() else {
+            return Ok(());
+        };
+        match (event.capture, self.streams[&stream].capture) {
+            (Some(capture), _) => self.join_capture(capture, stream, &work),
+            (None, Some(_)) if external => Ok(()),
+            (None, Some(capture)) => Err(self.spoil(
+                capture,
+                Error::CaptureIsolation,
+                "an outside event is awaited",
+            )),
+            (None, None) if external => Err(Error::InvalidValue),
+            (None, None) => {
+                merge(&mut self.stream_mut(stream).clock, &work);
+                Ok(())
+            }
+        }
+    }
+
+    fn observe_event(&mut self, handle: Handle) -> Result<Clock> {
+        if let Some(capture) = self.event(handle)?.capture {
+            return Err(self.spoil(
+                capture,
+                Error::CapturedEvent,
+                "the host asks about an event recorded",
+            ));
+        }
+        self.forbid_during_capture()?;
+        Ok(self.event(handle)?.work.clone().unwrap_or_default())
+    }
+
+    pub(crate) fn query_event(&mut self, handle: Handle) -> Result {
+        let work = self.observe_event(handle)?;
+        if self.poll(&work) {
+            Ok(())
+        } else {
+            Err(Error::NotReady)
+        }
+    }
+}
+
+impl Call {
+    pub(crate) fn synchronize_event(&mut self, handle: Handle) -> Result {
+        self.current()?;
+        let work = self.observe_event(handle)?;
+        self.synchronize(&work);
+        Ok(())
+    }
+}
