@@ -1,5 +1,7 @@
 //! The tracker, and the forms in which its figures leave the process.
 
+#[cfg(feature = "prometheus")]
+mod metrics;
 mod page;
 mod recording;
 mod snapshot;

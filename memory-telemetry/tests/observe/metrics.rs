@@ -1,0 +1,75 @@
+use memory_core::prelude::*;
+use memory_host::HostBackend;
+use memory_telemetry::{Budget, MemoryBudget, MemoryResource, Metrics, Tracker};
+
+use crate::HOSTILE_LABEL;
+
+fn samples(metrics: Metrics) -> Vec<String> {
+    let text = metrics.to_string();
+    assert!(text.ends_with("# EOF\n"));
+    text.lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(String::from)
+        .collect()
+}
+
+#[test]
+fn unknown_figures_are_left_out() {
+    let known = MemoryResource::adaptive_device("cuda:0", "").with_capacity(100, Some(60));
+    assert_eq!(
+        samples(Metrics::new().resources(&[known, MemoryResource::adaptive_device("cuda:1", "")])),
+        [
+            r#"memory_resource_available_bytes{resource="cuda:0",kind="device"} 60"#,
+            r#"memory_resource_total_bytes{resource="cuda:0",kind="device"} 100"#,
+        ]
+    );
+}
+
+#[test]
+fn holders_of_one_name_are_one_series() {
+    let resource = MemoryResource::adaptive_device("metrics", "").with_capacity(1 << 30, None);
+    let budget = Budget::new(&resource, MemoryBudget::Bytes(1 << 20)).unwrap();
+    let _blocks = [(); 2].map(|()| {
+        Memory::new(budget.wrap("cache", HostBackend::new()))
+            .alloc(1 << 16)
+            .unwrap()
+    });
+    let samples = samples(Metrics::new().budget(&budget));
+    let ending = |name: &str| {
+        samples
+            .iter()
+            .filter(|line| line.starts_with(name))
+            .map(|line| line.rsplit(',').next().unwrap())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        ending("memory_budget_limit_bytes"),
+        [r#"resource="metrics"} 1048576"#]
+    );
+    assert_eq!(
+        ending("memory_holder_held_bytes"),
+        [r#"holder="cache"} 131072"#]
+    );
+}
+
+#[test]
+fn labels_stay_text() {
+    let with = |label: &str| {
+        let memory = Memory::new(Tracker::new(HostBackend::new()));
+        drop(memory.alloc_with(Request::new(7).with_label(label)));
+        samples(Metrics::new().tracker("t", &memory.snapshot()))
+    };
+    let escaped = r#"</title></svg><script>alert('x')</script> \"a\",b\\\nevil{} 1\n&amp;"#;
+    let plain = with("PLAIN");
+    assert!(
+        plain
+            .contains(&r#"memory_label_allocated_bytes_total{tracker="t",label="PLAIN"} 7"#.into())
+    );
+    assert_eq!(
+        with(HOSTILE_LABEL),
+        plain
+            .iter()
+            .map(|line| line.replace("PLAIN", escaped))
+            .collect::<Vec<_>>()
+    );
+}
