@@ -1,13 +1,11 @@
-//! Tensors.
+//! Regions seen as n-dimensional arrays.
 
-use crate::MemoryDescriptor;
+mod access;
+mod descriptor;
+mod dtype;
+mod layout;
+mod view;
 
-/// Describes a region as an n-dimensional array.
-pub trait TensorDescriptor: MemoryDescriptor {
-    /// The extent of each dimension.
-    fn shape(&self) -> &[usize];
-    /// The step of each dimension, in elements.
-    fn stride(&self) -> &[usize];
-    /// The bytes of one element.
-    fn element_size(&self) -> usize;
-}
+pub use descriptor::TensorDescriptor;
+pub use dtype::{DType, Element};
+pub use view::Tensor;

@@ -1,0 +1,108 @@
+//! The memory of an imported tensor, as a region.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+
+use memory_core::{
+    Access, Deadline, Memory, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut,
+    Span, StorageKind,
+};
+
+use super::DlpackTensor;
+use super::import::Facts;
+
+/// Another library's memory, from a tensor's first element to its last, for reading.
+///
+/// Dropping it waits for the streams that use it, and then calls the producer's deleter.
+#[derive(Debug)]
+pub struct ForeignMemory {
+    /// `None` only while it is being dropped.
+    source: Option<DlpackTensor>,
+    addr: usize,
+    size: usize,
+    kind: StorageKind,
+    access: Access,
+    device: Option<Memory>,
+}
+
+impl ForeignMemory {
+    /// # Safety
+    ///
+    /// `facts` are those of `source`. If the CPU cannot address it, `device` has its kind and a
+    /// transfer.
+    pub(super) unsafe fn new(source: DlpackTensor, facts: &Facts, device: Option<Memory>) -> Self {
+        Self {
+            source: Some(source),
+            addr: facts.addr,
+            size: facts.size,
+            kind: facts.kind,
+            access: facts.access,
+            device,
+        }
+    }
+}
+
+impl Drop for ForeignMemory {
+    fn drop(&mut self) {
+        if self.span().settle(Deadline::NEVER).is_err() {
+            // The work is not known to have stopped, so the producer must not get the memory back.
+            std::mem::forget(self.source.take());
+        }
+    }
+}
+
+// SAFETY: whoever made the `DlpackTensor` vouched for the bytes until its deleter runs, which is
+// after the streams. The access is `Direct` only if nothing else writes them.
+unsafe impl Region for ForeignMemory {
+    fn span(&self) -> Span<'_> {
+        Span::new(self.addr, self.size, self.kind, self.access)
+            .with_transfer(self.device.as_ref().and_then(|device| device.transfer()))
+            .with_streams(self.source.as_ref().map(|source| &source.streams))
+    }
+}
+
+/// [`ForeignMemory`] that may be written.
+#[derive(Debug)]
+pub struct ForeignMemoryMut(pub(super) ForeignMemory);
+
+// SAFETY: it is the same memory.
+unsafe impl Region for ForeignMemoryMut {
+    fn span(&self) -> Span<'_> {
+        self.0.span()
+    }
+}
+
+// SAFETY: the producer allows writes, and this is our only handle. Host memory that others may
+// still use has `Access::Shared`.
+unsafe impl RegionMut for ForeignMemoryMut {
+    fn span_mut(&mut self) -> Span<'_> {
+        self.0.span()
+    }
+}
+
+macro_rules! describe_by_span {
+    ($($memory:ty),*) => {$(
+        // SAFETY: the default range is the span, and the memory is not inside the value.
+        unsafe impl NixlCompatible for $memory {}
+
+        impl MemoryDescriptor for $memory {
+            fn addr(&self) -> usize {
+                self.span().addr()
+            }
+            fn size(&self) -> usize {
+                self.span().size()
+            }
+            fn storage_kind(&self) -> StorageKind {
+                self.span().kind()
+            }
+            fn as_any(&self) -> &dyn Any {
+                self
+            }
+            fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+                None
+            }
+        }
+    )*};
+}
+
+describe_by_span!(ForeignMemory, ForeignMemoryMut);
