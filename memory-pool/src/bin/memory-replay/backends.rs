@@ -8,6 +8,7 @@ use std::sync::Arc;
 use memory_core::Backend;
 use memory_disk::DiskBackend;
 use memory_host::HostBackend;
+use memory_numa::NumaBackend;
 use memory_telemetry::{MemoryBudget, MemoryResource};
 
 use crate::failure::Failure;
@@ -48,6 +49,7 @@ impl BackendName {
         }
         let opened = match self {
             Self::Host => Ok(shared(HostBackend::new())),
+            Self::Numa(node) => NumaBackend::on_node(node).map(shared),
             Self::Pinned(None) => {
                 return Err(Failure::input(
                     "a bare `pinned` needs a GPU tier above it; otherwise say pinned:cuda:N or pinned:rocm:N",

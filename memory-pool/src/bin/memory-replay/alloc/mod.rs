@@ -1,7 +1,24 @@
-//! `memory-replay alloc`.
+//! `memory-replay alloc`: a trace through the public pool.
+//!
+//! The trace is replayed once to observe it, then again to time it, so that neither disturbs the
+//! other, and with `--verify` once more with every byte written and read.
+
+mod observation;
+mod output_files;
+mod timing;
+mod verification;
 
 use std::path::PathBuf;
 
+use memory_core::Memory;
+use memory_core::internal::ByteSize;
+use memory_pool::Pool;
+use memory_telemetry::MemoryBudget;
+use serde::Serialize;
+
+use self::observation::Observation;
+use self::output_files::OutputFiles;
+use crate::backends::BackendName;
 use crate::failure::Failure;
 use crate::lines::Source;
 use crate::outcome::{Outcome, Table};
@@ -11,20 +28,171 @@ use crate::trace::Trace;
 pub(crate) struct Args {
     /// A CSV trace, an RMM log or a PyTorch memory snapshot; `-` reads standard input
     trace: PathBuf,
+    /// host, numa:N, cuda:N, rocm:N, pinned:cuda:N, pinned:rocm:N or disk
+    #[arg(long, value_name = "NAME", default_value = "host")]
+    backend: BackendName,
+    /// The most that the pool may reserve: `24GiB`, `50%`, `25% available` or `auto`
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    limit: Option<MemoryBudget>,
+    /// How many timed replays to take the median of
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    repeat: u32,
+    /// Fill every buffer and check it on free; needs real memory for the whole peak
+    #[arg(long)]
+    verify: bool,
+    /// Write the trace again with a fourth column, `address`
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// Write the state at the peak as JSON
+    #[arg(long, value_name = "FILE")]
+    snapshot: Option<PathBuf>,
+    /// Write an HTML page
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// The folder of the `disk` backend [default: the temporary folder]
+    #[arg(long)]
+    dir: Option<PathBuf>,
     /// The GPU to take from a PyTorch snapshot [default: the one with the most events]
     #[arg(long, value_name = "N")]
     trace_device: Option<u32>,
 }
 
+#[derive(Serialize)]
+struct Figures<'a> {
+    format: &'a str,
+    backend: String,
+    events: usize,
+    limit_bytes: Option<u64>,
+    peak_live_bytes: u64,
+    peak_reserved_bytes: u64,
+    failed_allocations: u64,
+    /// Absent without `--verify`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    corrupt_blocks: Option<u64>,
+    /// Null for a trace that allocates nothing.
+    ns_per_pair: Option<f64>,
+}
+
 pub(crate) fn run(args: &Args) -> Result<Outcome, Failure> {
+    let dir = args.dir.as_deref();
+    let backend = args.backend.open(dir)?;
+    let limit = args
+        .limit
+        .map(|limit| args.backend.resolve(limit, dir))
+        .transpose()?;
+    let new_pool = || {
+        let builder = Pool::builder(backend.clone());
+        let builder = match limit {
+            Some(limit) => builder.limit(limit as usize),
+            None => builder,
+        };
+        builder.build().map(Memory::new).map_err(Failure::input)
+    };
     let trace = Trace::read(Source::open(&args.trace)?, args.trace_device)?;
-    let (events, peak) = (trace.events.len(), trace.peak_live_bytes);
-    let mut table = Table::default();
-    table
-        .row(&[&"events", &events])
-        .row(&[&"peak live bytes", &peak]);
-    Outcome::new(
-        &serde_json::json!({ "events": events, "peak_live_bytes": peak }),
-        vec![table],
-    )
+    if args.verify {
+        require_room(args, trace.peak_live_bytes.min(limit.unwrap_or(u64::MAX)))?;
+    }
+    let pool = new_pool()?;
+    let files = OutputFiles::open(args)?;
+
+    let observed = Observation::of(
+        &trace,
+        &pool,
+        args.snapshot.is_some() || args.report.is_some(),
+    );
+    let ns_per_pair = timing::ns_per_pair(&trace, &pool, args.repeat);
+    drop(pool);
+    let name = args.trace.file_name().unwrap_or_default().display();
+    files.write(
+        &trace,
+        &observed,
+        format!("{name} on {}", args.backend),
+        limit,
+    )?;
+
+    let corrupt_blocks = if args.verify {
+        // Only now is it known how much the pool reserves beyond what is live.
+        require_room(args, observed.peak_reserved_bytes)?;
+        let was_refused = |block: u32| observed.addresses[block as usize].is_none();
+        let corrupt = verification::corrupt_blocks(&trace, &new_pool()?.erased(), was_refused);
+        Some(corrupt.map_err(|error| Failure::run(format!("while verifying: {error}")))?)
+    } else {
+        None
+    };
+
+    let figures = Figures {
+        format: &trace.format,
+        backend: args.backend.to_string(),
+        events: trace.events.len(),
+        limit_bytes: limit,
+        peak_live_bytes: observed.peak_live_bytes,
+        peak_reserved_bytes: observed.peak_reserved_bytes,
+        failed_allocations: observed.failures,
+        corrupt_blocks,
+        ns_per_pair,
+    };
+    let corruption = corrupt_blocks
+        .filter(|&blocks| blocks > 0)
+        .map(|blocks| format!("{blocks} blocks were corrupt"));
+    let refusal = observed.first_failure.map(|first| {
+        format!(
+            "{} of {} allocations failed; the first was {first}",
+            observed.failures,
+            trace.blocks.len()
+        )
+    });
+    Ok(Outcome::new(&figures, vec![figures.table()])?.with_problem(corruption.or(refusal)))
+}
+
+/// Touching more host memory than there is ends in the kernel's OOM killer, not in an error.
+fn require_room(args: &Args, bytes: u64) -> Result<(), Failure> {
+    // Page tables and the replay's own data need room too.
+    let needed = bytes.saturating_add(bytes / 128);
+    match args.backend.available(args.dir.as_deref()) {
+        Some(available) if available < needed => Err(Failure::input(format!(
+            "--verify needs {} of memory, and {} has {} available",
+            ByteSize(needed as usize),
+            args.backend,
+            ByteSize(available as usize)
+        ))),
+        _ => Ok(()),
+    }
+}
+
+impl Figures<'_> {
+    fn table(&self) -> Table {
+        let bytes = |bytes: u64| format!("{} ({bytes} bytes)", ByteSize(bytes as usize));
+        let ratio = self.peak_reserved_bytes as f64 / self.peak_live_bytes as f64;
+        let rows = [
+            ("input", Some(self.format.to_owned())),
+            ("backend", Some(self.backend.clone())),
+            ("events", Some(self.events.to_string())),
+            ("limit", self.limit_bytes.map(bytes)),
+            ("peak live", Some(bytes(self.peak_live_bytes))),
+            ("peak reserved", Some(bytes(self.peak_reserved_bytes))),
+            (
+                "reserved / live",
+                ratio.is_finite().then(|| format!("{ratio:.3}")),
+            ),
+            (
+                "failed allocations",
+                Some(self.failed_allocations.to_string()),
+            ),
+            (
+                "corrupt blocks",
+                self.corrupt_blocks.map(|blocks| blocks.to_string()),
+            ),
+            (
+                "allocate and free",
+                self.ns_per_pair.map(|ns| format!("{ns:.1} ns")),
+            ),
+        ];
+        let mut table = Table::default();
+        for (name, value) in rows {
+            if let Some(value) = value {
+                table.row(&[&name, &value]);
+            }
+        }
+        table
+    }
 }
