@@ -1,0 +1,350 @@
+//! One class of memory on one device, as a [`Backend`].
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use memory_core::internal::lock;
+use memory_core::{
+    Access, Allocation, Backend, BackendInfo, ErrorKind, Granted, Request, Result, StorageKind,
+    Stream, StreamOrder, Transfer, VirtualMemory,
+};
+
+use super::context::Context;
+use super::copies::{DeviceTransfer, HostTransfer};
+use super::pages::Pages;
+use super::stream::{NativeStream, drain};
+use super::{Class, Gpu, Record};
+use crate::{Mapping, memory_node_near_pci, page_size};
+
+/// What both vendors guarantee of every allocation.
+const ALIGNMENT: usize = 256;
+/// The driver packs smaller allocations into blocks of this size, and shares whole blocks.
+const DRIVER_BLOCK: usize = 2 << 20;
+
+/// The backend behind each vendor's own type.
+#[derive(Debug)]
+pub struct GpuBackend {
+    context: &'static Context,
+    class: Class,
+    info: BackendInfo,
+    /// Every allocation is padded to a multiple of this.
+    unit: usize,
+    pages: Option<Pages>,
+    /// Where pinned memory should be.
+    node: Option<u16>,
+    /// The pinned allocations that were mapped here, by address.
+    mappings: Mutex<HashMap<usize, Mapping>>,
+    device_transfer: DeviceTransfer,
+    host_transfer: HostTransfer,
+}
+
+impl GpuBackend {
+    /// A backend for `class`. Ordinary device memory has virtual memory where the device does.
+    pub fn new(Gpu(context): Gpu, class: Class) -> Result<Self> {
+        let (vendor, can) = (context.platform.vendor, context.abilities);
+        let missing = match class {
+            Class::DriverPool if !can.driver_pool => Some("stream-ordered pool"),
+            Class::Unified if !can.unified => Some("unified memory"),
+            _ => None,
+        };
+        if let Some(missing) = missing {
+            let detail = format!("this device or its driver has no {missing}");
+            return Err(context.refuse(ErrorKind::Unsupported, "open a backend", detail));
+        }
+        let info = match class {
+            Class::Pinned | Class::PinnedWith(_) => BackendInfo::new(
+                format!("pinned:{}", context.name),
+                StorageKind::Pinned,
+                Access::Direct,
+            )
+            .with_granularity(page_size()),
+            Class::Unified => {
+                // Without concurrent access, a touch while any kernel runs is a segmentation fault.
+                let access = if can.concurrent_unified {
+                    Access::Direct
+                } else {
+                    Access::Opaque
+                };
+                let kind = (vendor.unified_kind)(context.ordinal());
+                BackendInfo::new(format!("unified:{}", context.name), kind, access)
+                    .with_granularity(page_size())
+            }
+            _ => BackendInfo::new(&context.name, context.device_kind(), Access::Opaque)
+                .with_granularity(if class == Class::DriverPool {
+                    ALIGNMENT
+                } else {
+                    DRIVER_BLOCK
+                }),
+        };
+        let near = || memory_node_near_pci(Path::new("/"), &context.info.pci_bus_id);
+        Ok(Self {
+            context,
+            class,
+            info: info.with_alignment(ALIGNMENT),
+            unit: 1,
+            pages: Pages::of(context).filter(|_| class == Class::Device),
+            node: (class == Class::Pinned).then(near).flatten(),
+            mappings: Mutex::default(),
+            device_transfer: DeviceTransfer(context),
+            host_transfer: HostTransfer(context.platform),
+        })
+    }
+
+    /// Device memory that other processes can open: no pages, and no block shared with a stranger.
+    pub fn shareable(gpu: Gpu) -> Result<Self> {
+        let mut backend = Self::new(gpu, Class::Device)?;
+        (backend.pages, backend.unit) = (None, DRIVER_BLOCK);
+        Ok(backend)
+    }
+
+    /// The device.
+    pub fn gpu(&self) -> Gpu {
+        Gpu(self.context)
+    }
+
+    /// Maps, touches and registers host memory, which is faster than the driver's own allocator
+    /// and lets us choose the node. `None` if the platform cannot register memory.
+    fn map_and_register(&self, request: &Request<'_>) -> Result<Option<Allocation>> {
+        let mapping = Mapping::populated_near(request.size(), request.align(), self.node)?;
+        let address = mapping.as_ptr().as_ptr().expose_provenance();
+        // SAFETY: the mapping is ours, and is kept until it has been unregistered.
+        match self.context.run("allocate", |driver| unsafe {
+            driver.register(address, mapping.len())
+        }) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
+            registered => registered?,
+        }
+        let node = self.node.filter(|&node| mapping.is_on_node(node));
+        lock(&self.mappings).insert(address, mapping);
+        let granted = Granted::default().with_locked(true).with_node(node);
+        let allocation = Allocation::new(address, request).with_token(address as u64);
+        Ok(Some(allocation.with_granted(granted).with_zeroed(true)))
+    }
+
+    /// Takes memory from the driver, with room to align within it. The token is the driver's address.
+    fn ask_driver(&self, request: &Request<'_>) -> Result<Allocation> {
+        let (context, align) = (self.context, request.align().max(ALIGNMENT));
+        let size = (request.size() + (align - ALIGNMENT)).next_multiple_of(self.unit);
+        let base = match self.class {
+            Class::DriverPool => self.take_from_driver_pool(size, request.stream())?,
+            class => context.run("allocate", |driver| driver.allocate(class, size))?,
+        };
+        let granted = Granted::default().with_locked(self.info.kind() == StorageKind::Pinned);
+        let allocation = Allocation::new(base.next_multiple_of(align), request);
+        if allocation.addr() + request.size() > base + size {
+            // SAFETY: it was allocated above, for the request's stream if any.
+            unsafe { self.free(base, request.stream().cloned().as_slice()) };
+            let detail = format!("the driver gave {base:#x}, which is not aligned to {ALIGNMENT}");
+            return Err(context.refuse(ErrorKind::Device, "allocate", detail));
+        }
+        Ok(allocation.with_token(base as u64).with_granted(granted))
+    }
+
+    fn own_stream<'a>(&self, stream: &'a Stream) -> Option<&'a Arc<NativeStream>> {
+        NativeStream::of(stream).filter(|native| native.context == self.context)
+    }
+
+    fn take_from_driver_pool(&self, size: usize, stream: Option<&Stream>) -> Result<usize> {
+        let context = self.context;
+        let take = |on: &NativeStream| {
+            // SAFETY: the stream is alive, and of this context.
+            context.run("allocate", |driver| unsafe {
+                driver.allocate_on(size, on.handle)
+            })
+        };
+        if let Some(native) = stream.and_then(|stream| self.own_stream(stream)) {
+            if native.is_capturing()? {
+                let detail = "during a capture the memory would belong to the graph";
+                return Err(context.refuse(ErrorKind::Unsupported, "allocate", detail));
+            }
+            return take(native);
+        }
+        // The memory is usable elsewhere only once the lane has reached the allocation.
+        let mut base = None;
+        let reached = context.on_lane(&[], |lane| take(lane).map(|taken| base = Some(taken)));
+        let reached = reached.and_then(|fence| fence.wait_until_stopped());
+        if let (Err(_), Some(base)) = (&reached, base) {
+            // SAFETY: it was allocated above, and the lane has stopped.
+            unsafe { self.free(base, &[]) };
+        }
+        reached.map(|()| base.unwrap_or_default())
+    }
+
+    /// Frees behind every stream without waiting, if one of them is this device's.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    unsafe fn return_to_driver_pool(&self, base: usize, streams: &[Stream]) {
+        let context = self.context;
+        let free = |on: &NativeStream| {
+            // SAFETY: the caller gives the memory up, and each use below puts `on` behind its users.
+            context.clean_up(|driver| unsafe { driver.free_on(base, on.handle) })
+        };
+        let home = streams
+            .iter()
+            .find_map(|stream| Some((stream, self.own_stream(stream)?)));
+        if let Some((home, native)) = home
+            && native.is_capturing().is_ok_and(|capturing| !capturing)
+            && streams.iter().filter(|&other| other != home).all(|other| {
+                other
+                    .record()
+                    .and_then(|fence| native.wait_for(&fence))
+                    .is_ok()
+            })
+        {
+            free(native);
+        } else if drain(streams) {
+            let _ = context
+                .lane()
+                .or_else(|_| context.lane())
+                .map(|(lane, _lease)| free(lane));
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `base` is the token of a live allocation, which nothing uses but the work on `streams`.
+    unsafe fn free(&self, base: usize, streams: &[Stream]) {
+        if self.class == Class::DriverPool {
+            // SAFETY: the caller's duties are the same.
+            return unsafe { self.return_to_driver_pool(base, streams) };
+        }
+        // Whichever way this ends, the mapping is not unmapped while the device can reach it.
+        let mapping = lock(&self.mappings).remove(&base);
+        let freed = drain(streams)
+            // SAFETY: nothing uses the memory any more, and it goes back the way it came.
+            && self.context.clean_up(|driver| unsafe {
+                if mapping.is_some() { driver.unregister(base) } else { driver.free(self.class, base) }
+            });
+        if !freed {
+            std::mem::forget(mapping);
+        }
+    }
+
+    fn obtain(&self, request: &Request<'_>) -> Result<Allocation> {
+        let context = self.context;
+        context.check_usable("allocate")?;
+        match self.class {
+            Class::Pinned => self
+                .map_and_register(request)?
+                .map_or_else(|| self.ask_driver(request), Ok),
+            Class::Unified => {
+                context.claim_unified(request.size())?;
+                self.ask_driver(request)
+                    .inspect_err(|_| context.return_unified(request.size()))
+            }
+            _ => self.ask_driver(request),
+        }
+    }
+}
+
+impl Drop for GpuBackend {
+    fn drop(&mut self) {
+        // What is left was not released, so it is still registered.
+        if let Ok(mappings) = self.mappings.get_mut() {
+            mappings.drain().for_each(std::mem::forget);
+        }
+    }
+}
+
+impl StreamOrder for GpuBackend {
+    fn create_stream(&self) -> Result<Stream> {
+        self.gpu().create_stream()
+    }
+}
+
+// SAFETY: the driver's allocations are disjoint and stay put, and are aligned within their padding.
+// Memory is freed only after its streams, or in order behind them, and otherwise leaked.
+unsafe impl Backend for GpuBackend {
+    fn info(&self) -> &BackendInfo {
+        &self.info
+    }
+
+    unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+        let (context, size) = (self.context, request.size());
+        let allocation = self.obtain(request).map_err(|error| {
+            let error = error.with_backend(self.info.name());
+            match self.info.kind() {
+                StorageKind::Pinned => error.with_requested(size),
+                _ => context.with_sizes(error, size),
+            }
+        })?;
+        let base = Some(allocation.token() as usize);
+        let record = Record::new(allocation.addr(), size, self.class, context.ordinal(), base);
+        context.platform.records().insert(record);
+        Ok(allocation)
+    }
+
+    unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+        if !self.context.platform.is_usable() {
+            return;
+        }
+        self.context.platform.records().remove(allocation.addr());
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.free(allocation.token() as usize, streams) };
+        if self.class == Class::Unified {
+            self.context.return_unified(allocation.size());
+        }
+    }
+
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        Some(if self.info.access().is_addressable() {
+            &self.host_transfer
+        } else {
+            &self.device_transfer
+        })
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.pages.as_ref().map(|pages| pages as _)
+    }
+
+    fn ordering(&self) -> Option<&dyn StreamOrder> {
+        Some(self)
+    }
+}
+
+/// Implements `Backend` for a vendor's struct whose only field is a [`GpuBackend`].
+#[macro_export]
+macro_rules! forward_gpu_backend {
+    ($backend:ty) => {
+        const _: () = {
+            use ::memory_core::*;
+
+            #[allow(unsafe_code)]
+            #[deny(clippy::missing_trait_methods)]
+            // SAFETY: every call reaches the one backend inside, which keeps the promises.
+            unsafe impl Backend for $backend {
+                fn info(&self) -> &BackendInfo {
+                    self.0.info()
+                }
+                unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+                    // SAFETY: the caller's duties are the same.
+                    unsafe { self.0.allocate(request) }
+                }
+                unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+                    // SAFETY: the caller's duties are the same.
+                    unsafe { self.0.release(allocation, streams) }
+                }
+                fn transfer(&self) -> Option<&dyn Transfer> {
+                    self.0.transfer()
+                }
+                fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+                    self.0.virtual_memory()
+                }
+                fn ordering(&self) -> Option<&dyn StreamOrder> {
+                    self.0.ordering()
+                }
+                fn registration(&self) -> Option<&dyn Registration> {
+                    self.0.registration()
+                }
+                fn subscribe(&self, holder: ::std::sync::Weak<dyn Reclaim>) {
+                    self.0.subscribe(holder);
+                }
+            }
+        };
+    };
+}

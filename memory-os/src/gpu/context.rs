@@ -1,0 +1,136 @@
+//! An open device.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Mutex;
+
+use memory_core::{Error, ErrorKind, Result, StorageKind};
+
+use super::ipc::Imports;
+use super::lanes::Lanes;
+use super::platform::watch_for_exit;
+use super::unified::UnifiedUse;
+use super::{Abilities, Call, DeviceInfo, Driver, Platform};
+
+/// A device's primary context, with what the library keeps for each device.
+pub(super) struct Context {
+    pub(super) platform: &'static Platform,
+    pub(super) handle: usize,
+    pub(super) name: String,
+    pub(super) info: DeviceInfo,
+    pub(super) abilities: Abilities,
+    pub(super) lanes: Lanes,
+    /// The other devices that may reach this one's pages.
+    pub(super) peers: Mutex<Vec<u32>>,
+    pub(super) unified: Mutex<UnifiedUse>,
+    pub(super) imports: Imports,
+}
+
+impl Context {
+    pub(super) fn open(platform: &'static Platform, ordinal: u32) -> Result<Self> {
+        let driver = platform.driver;
+        let name = format!("{}:{ordinal}", platform.vendor.name);
+        let info = DeviceInfo::read(platform, ordinal)?;
+        let failed = |fault| platform.error("open a device", fault).with_backend(&name);
+        let handle = platform
+            .guarded(|| driver.retain_context(ordinal))
+            .map_err(failed)?;
+        let abilities = platform
+            .inside(handle, || driver.abilities(ordinal))
+            .map_err(|fault| {
+                // SAFETY: it gives back the reference taken above.
+                let _ = platform.guarded(|| unsafe { driver.release_context(ordinal) });
+                failed(fault)
+            })?;
+        // Making a context can add exit handlers of the driver's.
+        watch_for_exit();
+        Ok(Self {
+            platform,
+            handle,
+            name,
+            info,
+            abilities,
+            lanes: Lanes::default(),
+            peers: Mutex::default(),
+            unified: Mutex::default(),
+            imports: Imports::default(),
+        })
+    }
+
+    pub(super) fn ordinal(&self) -> u32 {
+        self.info.ordinal
+    }
+
+    pub(super) fn device_kind(&self) -> StorageKind {
+        (self.platform.vendor.device_kind)(self.ordinal())
+    }
+
+    /// Calls the driver inside this context, whatever the thread's own is.
+    pub(super) fn call<T>(&self, work: impl FnOnce(&dyn Driver) -> Call<T>) -> Call<T> {
+        self.platform
+            .inside(self.handle, || work(self.platform.driver))
+    }
+
+    /// [`call`](Self::call), with a failure explained.
+    pub(super) fn run<T>(
+        &self,
+        operation: &'static str,
+        work: impl FnOnce(&dyn Driver) -> Call<T>,
+    ) -> Result<T> {
+        self.call(work)
+            .map_err(|fault| self.explain(operation, fault))
+    }
+
+    /// [`call`](Self::call) for a destructor. Returns whether it succeeded.
+    pub(super) fn clean_up(&self, work: impl Fn(&dyn Driver) -> Call) -> bool {
+        self.platform.insist(|| self.call(&work)).is_ok()
+    }
+
+    /// Fails in a forked child and after the driver has shut down.
+    pub(super) fn check_usable(&self, operation: &'static str) -> Result<()> {
+        self.platform
+            .guarded(|| Ok(()))
+            .map_err(|fault| self.explain(operation, fault))
+    }
+
+    pub(super) fn explain(&self, operation: &'static str, fault: super::Fault) -> Error {
+        self.platform
+            .error(operation, fault)
+            .with_backend(&self.name)
+    }
+
+    pub(super) fn refuse(
+        &self,
+        kind: ErrorKind,
+        operation: &'static str,
+        detail: impl Into<String>,
+    ) -> Error {
+        Error::new(kind, operation, detail).with_backend(&self.name)
+    }
+
+    /// Adds the sizes that explain a failed request for the device's memory.
+    pub(super) fn with_sizes(&self, error: Error, requested: usize) -> Error {
+        let error = error.with_requested(requested);
+        if error.kind() != ErrorKind::OutOfMemory || error.limit().is_some() {
+            return error;
+        }
+        let total = self.info.total_bytes as usize;
+        let error = error.with_limit("the device's memory", total);
+        match self.call(|driver| driver.free_bytes()) {
+            Ok(free) => error.with_usage(total.saturating_sub(free), 0),
+            Err(_) => error,
+        }
+    }
+}
+
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}

@@ -1,0 +1,270 @@
+//! Copies and fills that involve device memory.
+#![allow(unsafe_code)]
+
+use memory_core::internal::lock;
+use memory_core::{
+    Deadline, ErrorKind, Fence, Move, RegionMut, Result, Span, StorageKind, Transfer,
+};
+
+use super::context::Context;
+use super::stream::NativeStream;
+use super::{Piece, Platform};
+
+pub(super) fn is_pageable(span: &Span<'_>) -> bool {
+    use StorageKind::{Pinned, RocmManaged, Unified};
+    span.access().is_addressable() && !matches!(span.kind(), Pinned | Unified(_) | RocmManaged(_))
+}
+
+impl Platform {
+    /// The device that holds `span`, unless the CPU can address it.
+    fn holder(&self, span: &Span<'_>) -> Option<u32> {
+        self.ordinal_of(span.kind())
+            .filter(|_| !span.access().is_addressable())
+    }
+
+    pub(super) fn note_access(&self, span: &Span<'_>) {
+        if self.vendor.notes_access && span.kind() != StorageKind::System && self.is_usable() {
+            self.records().touch(span.addr(), span.size());
+        }
+    }
+
+    /// How many of `size` bytes at `address` the driver takes in one call.
+    fn stretch(&self, address: usize, size: usize) -> usize {
+        let record = self
+            .vendor
+            .checks_pages
+            .then(|| self.records().find(address));
+        record
+            .flatten()
+            .map_or(size, |record| size.min(record.end() - address))
+    }
+
+    /// The calls that a move takes.
+    fn pieces(&self, step: &Move<'_>) -> impl Iterator<Item = Piece> {
+        let (to, from, whole) = (step.dst.addr(), step.src.addr(), step.src.size());
+        let mut done = 0;
+        std::iter::from_fn(move || {
+            (done < whole).then(|| {
+                let (to, from) = (to + done, from + done);
+                let size = self.stretch(to, self.stretch(from, whole - done));
+                done += size;
+                Piece { to, from, size }
+            })
+        })
+    }
+
+    /// Whether the driver would let `device` copy to or from `span`.
+    fn reaches(&'static self, device: &Context, span: &Span<'_>) -> bool {
+        let Some(holder) = self
+            .holder(span)
+            .filter(|&holder| holder != device.ordinal())
+        else {
+            return true;
+        };
+        let is_page = || {
+            self.records()
+                .find(span.addr())
+                .is_some_and(|page| page.base.is_none())
+        };
+        let has_access = |holder: &Context| lock(&holder.peers).contains(&device.ordinal());
+        !(self.vendor.checks_pages && is_page()) || self.context(holder).is_ok_and(has_access)
+    }
+
+    /// Copies between two devices through host memory, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Transfer::submit`].
+    unsafe fn relay(&'static self, step: &Move<'_>, after: &[Fence]) -> Result<()> {
+        let whole = step.src.size();
+        let mut buffer = vec![0u8; whole.min(8 << 20)];
+        for offset in (0..whole).step_by(buffer.len()) {
+            let size = buffer.len().min(whole - offset);
+            let host = buffer[..size].span_mut();
+            let down = Move::new(step.src.narrow(offset, size)?, host);
+            let up = Move::new(host, step.dst.narrow(offset, size)?);
+            for leg in [down, up] {
+                // SAFETY: the caller vouches for the device's side, and the buffer outlives the wait.
+                unsafe { self.submit(&[leg], after) }?.wait_until_stopped()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn supports(&self, Move { src, dst, .. }: &Move<'_>) -> bool {
+        let known = |span: &Span<'_>| span.access().is_addressable() || self.holder(span).is_some();
+        known(src) && known(dst) && self.holder(src).or(self.holder(dst)).is_some()
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Transfer::submit`].
+    unsafe fn submit(&'static self, moves: &[Move<'_>], after: &[Fence]) -> Result<Fence> {
+        // A driver may read pageable memory at once, ahead of the stream. That is harmless only
+        // where the fences stand for streams that use other memory.
+        let on_stream = |span: &Span<'_>| span.streams().is_some_and(|streams| !streams.is_empty());
+        let from_streams = moves
+            .iter()
+            .any(|step| on_stream(&step.src) || on_stream(&step.dst));
+        if moves
+            .iter()
+            .any(|step| is_pageable(&step.src) && (on_stream(&step.src) || !from_streams))
+        {
+            after
+                .iter()
+                .try_for_each(|fence| fence.wait(Deadline::NEVER))?;
+        }
+        // The source's device does the work, since a write to a peer is faster than a read.
+        let mut batches: Vec<(&'static Context, Vec<Move<'_>>)> = Vec::new();
+        for step in moves {
+            let device = self.context(
+                self.holder(&step.src)
+                    .or(self.holder(&step.dst))
+                    .unwrap_or(0),
+            )?;
+            if !self.reaches(device, &step.dst) {
+                // SAFETY: the caller's duties are the same.
+                unsafe { self.relay(step, after) }?;
+            } else if let Some((_, batch)) = batches.iter_mut().find(|(known, _)| *known == device)
+            {
+                batch.push(*step);
+            } else {
+                batches.push((device, vec![*step]));
+            }
+        }
+        Ok(Fence::all(batches.into_iter().map(|(device, batch)| {
+            device
+                // SAFETY: the caller holds the memory until the fence has stopped.
+                .on_lane(after, |lane| unsafe { lane.copy(&batch) })
+                .unwrap_or_else(Fence::failed)
+        })))
+    }
+}
+
+impl NativeStream {
+    /// Fails unless this stream can do `step`.
+    pub(super) fn check_route(&self, step: &Move<'_>) -> Result<()> {
+        let (context, platform) = (self.context, self.context.platform);
+        context.check_usable("copy")?;
+        let sides = [&step.src, &step.dst];
+        let here = |span: &&Span<'_>| platform.ordinal_of(span.kind()) == Some(context.ordinal());
+        let known =
+            |span: &&Span<'_>| span.access().is_addressable() || platform.holder(span).is_some();
+        let detail = if !(sides.iter().any(here) && sides.iter().all(known)) {
+            format!(
+                "this stream cannot copy from {:?} to {:?}",
+                step.src.kind(),
+                step.dst.kind()
+            )
+        } else if !sides.iter().all(|span| platform.reaches(context, span)) {
+            "another device's pages can be reached only after `enable_peer_access`".into()
+        } else {
+            return Ok(());
+        };
+        Err(context.refuse(ErrorKind::Unsupported, "copy", detail))
+    }
+
+    /// Queues independent copies. If this fails, some may have been queued.
+    ///
+    /// # Safety
+    ///
+    /// The driver is usable, each move has a route on this stream, and the caller holds the memory
+    /// as for [`Transfer::submit`] until the stream has passed this point.
+    pub(super) unsafe fn copy(&self, moves: &[Move<'_>]) -> Result<()> {
+        let platform = self.context.platform;
+        let (mut batched, mut pageable, mut across) = (Vec::new(), Vec::new(), Vec::new());
+        for step @ Move { src, dst, .. } in moves {
+            platform.note_access(src);
+            platform.note_access(dst);
+            let pieces = platform.pieces(step);
+            match (platform.holder(src), platform.holder(dst)) {
+                (Some(from), Some(to)) if from != to => {
+                    let (to, from) = (platform.context(to)?.handle, platform.context(from)?.handle);
+                    across.extend(pieces.map(|piece| (piece, to, from)));
+                }
+                _ if is_pageable(src) || is_pageable(dst) => pageable.extend(pieces),
+                _ => batched.extend(pieces),
+            }
+        }
+        // SAFETY: the stream is alive, and the caller vouches for the memory.
+        self.context.run("copy", |driver| unsafe {
+            driver.copy_batch(&batched, self.handle)?;
+            for &(piece, to, from) in &across {
+                driver.copy_peer(piece, to, from, self.handle)?;
+            }
+            // These come last because the driver may do them before it returns.
+            pageable
+                .iter()
+                .try_for_each(|&piece| driver.copy(piece, self.handle))
+        })
+    }
+
+    /// Queues a fill. If this fails, part of it may have been queued.
+    ///
+    /// # Safety
+    ///
+    /// `dst` is memory of this stream's device, held as a destination of [`copy`](Self::copy) is.
+    pub(super) unsafe fn fill(&self, dst: Span<'_>, byte: u8) -> Result<()> {
+        let platform = self.context.platform;
+        platform.note_access(&dst);
+        self.context.run("fill", |driver| {
+            platform
+                .pieces(&Move::new(dst, dst))
+                .try_for_each(|Piece { to, size, .. }| {
+                    // SAFETY: the stream is alive, and the caller vouches for the memory.
+                    unsafe { driver.fill(to, size, byte, self.handle) }
+                })
+        })
+    }
+}
+
+/// The [`Transfer`] of memory that the CPU cannot address.
+#[derive(Debug)]
+pub(super) struct DeviceTransfer(pub(super) &'static Context);
+
+// SAFETY: work goes on a lane behind `after`, the fence is an event behind that work, and a lane is
+// waited for before a failure is reported.
+unsafe impl Transfer for DeviceTransfer {
+    fn supports(&self, step: &Move<'_>) -> bool {
+        self.0.platform.supports(step)
+    }
+
+    unsafe fn submit(&self, moves: &[Move<'_>], after: &[Fence]) -> Result<Fence> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.0.platform.submit(moves, after) }
+    }
+
+    unsafe fn fill(&self, dst: Span<'_>, byte: u8, after: &[Fence]) -> Result<Fence> {
+        self.0.check_usable("fill")?;
+        // SAFETY: `dst` is this device's, and the caller holds it until the fence has stopped.
+        self.0
+            .on_lane(after, |lane| unsafe { lane.fill(dst, byte) })
+    }
+}
+
+/// The [`Transfer`] of pinned and unified memory: the CPU's, with each access noted.
+#[derive(Debug)]
+pub(super) struct HostTransfer(pub(super) &'static Platform);
+
+#[deny(clippy::missing_trait_methods)]
+// SAFETY: the CPU's transfer does all the work, and keeps the promises.
+unsafe impl Transfer for HostTransfer {
+    fn supports(&self, step: &Move<'_>) -> bool {
+        crate::CpuTransfer.supports(step)
+    }
+
+    unsafe fn submit(&self, moves: &[Move<'_>], after: &[Fence]) -> Result<Fence> {
+        for Move { src, dst, .. } in moves {
+            self.0.note_access(src);
+            self.0.note_access(dst);
+        }
+        // SAFETY: the caller's duties are the same.
+        unsafe { crate::CpuTransfer.submit(moves, after) }
+    }
+
+    unsafe fn fill(&self, dst: Span<'_>, byte: u8, after: &[Fence]) -> Result<Fence> {
+        self.0.note_access(&dst);
+        // SAFETY: the caller's duties are the same.
+        unsafe { crate::CpuTransfer.fill(dst, byte, after) }
+    }
+}

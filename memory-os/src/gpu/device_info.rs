@@ -1,0 +1,63 @@
+//! A line of the device listing.
+#![allow(unsafe_code)]
+
+use memory_core::Result;
+
+use super::Platform;
+use crate::pci_name;
+
+/// A GPU as its driver describes it.
+///
+/// Variables such as `CUDA_VISIBLE_DEVICES` renumber devices, so match one with another library's
+/// by UUID or PCI address, never by ordinal.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The driver's number for it in this process.
+    pub ordinal: u32,
+    /// The product's name.
+    pub name: String,
+    /// The UUID as the vendor's tools print it, starting with `GPU-` or `MIG-`.
+    pub uuid: Option<String>,
+    /// The PCI address as sysfs spells it, such as `0000:3b:00.0`.
+    pub pci_bus_id: String,
+    /// The size of its memory.
+    pub total_bytes: u64,
+    /// Whether its memory is the host's, as on an APU or a Jetson.
+    pub shares_host_memory: bool,
+    platform: &'static Platform,
+    /// The ordinal again, out of the caller's reach.
+    device: u32,
+}
+
+impl DeviceInfo {
+    pub(super) fn read(platform: &'static Platform, ordinal: u32) -> Result<Self> {
+        let found = platform.ask("describe a device", || platform.driver.identity(ordinal))?;
+        Ok(Self {
+            ordinal,
+            name: found.name,
+            uuid: found.uuid,
+            pci_bus_id: pci_name(&found.pci_bus_id).unwrap_or(found.pci_bus_id),
+            total_bytes: found.total_bytes as u64,
+            shares_host_memory: found.integrated,
+            platform,
+            device: ordinal,
+        })
+    }
+
+    /// The memory that is free now.
+    ///
+    /// CUDA tells this only to a context. If the process has none on the device, one is made for
+    /// the call, which can take a second, and its own memory does not count as free.
+    pub fn free_bytes(&self) -> Result<u64> {
+        let (platform, driver) = (self.platform, self.platform.driver);
+        let free = platform.ask("read the free memory", || {
+            let context = driver.retain_context(self.device)?;
+            let free = platform.inside(context, || driver.free_bytes());
+            // SAFETY: it gives back the reference taken above.
+            let release = || platform.guarded(|| unsafe { driver.release_context(self.device) });
+            platform.insist(release).and(free)
+        });
+        free.map(|bytes| bytes as u64)
+    }
+}

@@ -1,0 +1,142 @@
+//! A driver's event behind a [`Fence`].
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use memory_core::internal::Backoff;
+use memory_core::{Deadline, Error, ErrorKind, Fence, Progress, Result, Signal};
+
+use super::Call;
+use super::context::Context;
+use super::lanes::Lease;
+use super::stream::NativeStream;
+
+/// A driver that answers every question about some work with an error for this long has lost the
+/// device, even if the code is too new to be known here as fatal. Waiting on would be a hang.
+pub(super) const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub(super) struct Event {
+    /// HIP looks at an event's stream when it is queried, so the stream must outlive it.
+    stream: Arc<NativeStream>,
+    handle: usize,
+    lease: Option<Lease>,
+    outcome: OnceLock<Result<()>>,
+    trouble: OnceLock<(Instant, Error)>,
+}
+
+impl Event {
+    /// A fence behind everything on `stream`. It holds `lease` until it is seen to stop.
+    pub(super) fn record(stream: &Arc<NativeStream>, lease: Option<Lease>) -> Result<Fence> {
+        const OPERATION: &str = "record a fence";
+        let context = stream.context;
+        // SAFETY: the stream is alive, and the event is new and of the same context.
+        let handle = context.run(OPERATION, |driver| unsafe {
+            // Nobody else has the handle of a lane, so it is never captured.
+            if lease.is_none() && driver.is_capturing(stream.handle)? {
+                return Ok(None);
+            }
+            let handle = driver.create_event()?;
+            driver
+                .record_event(handle, stream.handle)
+                .inspect_err(|_| {
+                    let _ = driver.destroy_event(handle);
+                })?;
+            Ok(Some(handle))
+        })?;
+        let handle = handle.ok_or_else(|| {
+            let detail = "the stream is being captured into a graph";
+            context.refuse(ErrorKind::Unsupported, OPERATION, detail)
+        })?;
+        Ok(Fence::new(Arc::new(Self {
+            stream: stream.clone(),
+            handle,
+            lease,
+            outcome: OnceLock::new(),
+            trouble: OnceLock::new(),
+        })))
+    }
+
+    pub(super) fn context(&self) -> &'static Context {
+        self.stream.context
+    }
+
+    pub(super) fn handle(&self) -> usize {
+        self.handle
+    }
+
+    /// Whether it has been seen neither to pass nor to fail.
+    pub(super) fn is_open(&self) -> bool {
+        self.outcome.get().is_none() && self.trouble.get().is_none()
+    }
+
+    /// Asks the driver whether the event has passed, unless that is known.
+    fn ask(&self, question: impl Fn(&dyn super::Driver) -> Call<bool>) -> Progress {
+        if let Some(outcome) = self.outcome.get() {
+            return stopped(outcome);
+        }
+        let context = self.context();
+        let platform = context.platform;
+        let outcome = match (
+            platform.insist(|| context.call(&question)),
+            self.trouble.get(),
+        ) {
+            (Ok(true), None) => Ok(()),
+            (Ok(false), None) => return Progress::Running,
+            (Ok(true), Some((_, error))) => Err(error.clone()),
+            (Ok(false), Some((_, error))) => return Progress::Failing(error.clone()),
+            (Err(fault), _) if platform.is_final(fault) => Err(context.explain("wait", fault)),
+            (Err(fault), _) => {
+                let error = context.explain("wait", fault);
+                let (since, error) = self.trouble.get_or_init(|| (Instant::now(), error));
+                if since.elapsed() < GRACE {
+                    return Progress::Failing(error.clone());
+                }
+                Err(error.clone())
+            }
+        };
+        if let Some(lease) = &self.lease {
+            lease.end();
+        }
+        stopped(self.outcome.get_or_init(|| outcome))
+    }
+}
+
+fn stopped(outcome: &Result<()>) -> Progress {
+    outcome
+        .clone()
+        .map_or_else(Progress::Failed, |()| Progress::Done)
+}
+
+// SAFETY: it stops only when the event has passed or its context is dead, and keeps that answer.
+unsafe impl Signal for Event {
+    fn poll(&self) -> Progress {
+        // SAFETY: the event is alive, and was recorded outside any capture.
+        self.ask(|driver| unsafe { driver.query_event(self.handle) })
+    }
+
+    fn wait(&self, deadline: Deadline) -> Progress {
+        if deadline == Deadline::NEVER && self.trouble.get().is_none() {
+            // SAFETY: as in `poll`.
+            return self
+                .ask(|driver| unsafe { driver.synchronize_event(self.handle) }.map(|()| true));
+        }
+        // No driver has a wait with a time limit.
+        let mut backoff = Backoff::new();
+        loop {
+            match self.poll() {
+                Progress::Running if backoff.pause(deadline) => {}
+                progress => return progress,
+            }
+        }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and the driver keeps it for the waits that are still queued.
+        self.context()
+            .clean_up(|driver| unsafe { driver.destroy_event(self.handle) });
+    }
+}

@@ -1,0 +1,121 @@
+//! Calls into a driver that is loaded at run time and may lack any function.
+
+use std::ffi::{c_char, c_int};
+
+/// A driver call that did not succeed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// The driver's name for the function.
+    pub call: &'static str,
+    /// What it returned, or `None` if the driver has no such function.
+    pub code: Option<c_int>,
+}
+
+/// The outcome of a driver call.
+pub type Call<T = ()> = Result<T, Fault>;
+
+/// What a driver function can return.
+pub trait Returned {
+    /// What is left once failure has been ruled out.
+    type Value;
+
+    /// Tells success from failure.
+    fn check(self, call: &'static str) -> Call<Self::Value>;
+}
+
+/// A status. It is never read as an enum, since a newer driver has codes that no enum here lists.
+impl Returned for c_int {
+    type Value = ();
+
+    fn check(self, call: &'static str) -> Call {
+        match self {
+            0 => Ok(()),
+            code => Err(Fault {
+                call,
+                code: Some(code),
+            }),
+        }
+    }
+}
+
+impl Returned for *const c_char {
+    type Value = Self;
+
+    fn check(self, _call: &'static str) -> Call<Self> {
+        Ok(self)
+    }
+}
+
+/// Runs a call that answers through a pointer, and returns the answer.
+pub fn answer<T>(mut value: T, call: impl FnOnce(*mut T) -> Call) -> Call<T> {
+    call(&raw mut value).map(|()| value)
+}
+
+/// Runs a call that answers with a pointer or a handle, and returns that as an integer.
+pub fn handle<T>(call: impl FnOnce(*mut *mut T) -> Call) -> Call<usize> {
+    answer(std::ptr::null_mut(), call).map(<*mut T>::expose_provenance)
+}
+
+/// Takes the result `code` to mean `value`.
+pub fn tolerate<T>(outcome: Call<T>, code: c_int, value: T) -> Call<T> {
+    outcome.or_else(|fault| {
+        if fault.code == Some(code) {
+            Ok(value)
+        } else {
+            Err(fault)
+        }
+    })
+}
+
+/// Runs a call that writes a C string into a buffer of a given length, and returns the string.
+pub fn answer_text(call: impl FnOnce(*mut c_char, c_int) -> Call) -> Call<String> {
+    let mut text = [0u8; 256];
+    call(text.as_mut_ptr().cast(), 256)?;
+    let end = text
+        .iter()
+        .position(|&byte| byte == 0)
+        .unwrap_or(text.len());
+    Ok(String::from_utf8_lossy(&text[..end]).into_owned())
+}
+
+/// Declares `Table`: a driver's functions, each of which may be absent, with a method to call each.
+///
+/// The calling module supplies a type `Source` and a macro `address_of!(source, name)` that gives a
+/// function's address as a `*const ()`, null if it is absent.
+#[macro_export]
+macro_rules! function_table {
+    ($(fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $returned:ty;)*) => {
+        pub(crate) struct Table {
+            $(pub(crate) $name: Option<unsafe extern "C" fn($($type),*) -> $returned>,)*
+        }
+
+        #[allow(dead_code, clippy::too_many_arguments)]
+        impl Table {
+            /// # Safety
+            ///
+            /// `source` is the vendor's library, and stays loaded for good.
+            pub(crate) unsafe fn load(source: &Source) -> Self {
+                Self {
+                    // SAFETY: an optional function pointer is an address or null, and the
+                    // signature is the one in the vendor's header.
+                    $($name: unsafe {
+                        ::std::mem::transmute::<
+                            *const (),
+                            Option<unsafe extern "C" fn($($type),*) -> $returned>,
+                        >(address_of!(source, $name))
+                    },)*
+                }
+            }
+
+            $(pub(crate) unsafe fn $name(
+                &self,
+                $($arg: $type),*
+            ) -> $crate::gpu::Call<<$returned as $crate::gpu::Returned>::Value> {
+                let call = stringify!($name);
+                let function = self.$name.ok_or($crate::gpu::Fault { call, code: None })?;
+                // SAFETY: the caller upholds the vendor's contract for this function.
+                $crate::gpu::Returned::check(unsafe { function($($arg),*) }, call)
+            })*
+        }
+    };
+}

@@ -1,0 +1,106 @@
+//! The list of what the driver has handed out.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use memory_core::internal::lock;
+
+use super::Class;
+
+/// One live allocation, or one committed page.
+#[derive(Clone, Copy, Debug)]
+pub struct Record {
+    /// The first byte that the holder may use.
+    pub address: usize,
+    /// The bytes that the holder may use.
+    pub size: usize,
+    /// Where it came from.
+    pub class: Class,
+    /// When.
+    pub allocated_at: Instant,
+    /// The last copy or mapping, for a vendor that notes them.
+    pub last_access: Option<Instant>,
+    /// How many handles own it.
+    pub handles: u32,
+    pub(super) device: u32,
+    /// The start of the driver's allocation, or `None` for a page.
+    pub(super) base: Option<usize>,
+}
+
+impl Record {
+    pub(super) fn new(
+        address: usize,
+        size: usize,
+        class: Class,
+        device: u32,
+        base: Option<usize>,
+    ) -> Self {
+        Self {
+            address,
+            size,
+            class,
+            allocated_at: Instant::now(),
+            last_access: None,
+            handles: 1,
+            device,
+            base,
+        }
+    }
+
+    pub(super) fn end(&self) -> usize {
+        self.address + self.size
+    }
+}
+
+/// The records of one driver. Each is added after its memory is allocated and removed before that
+/// is freed, so an address that is handed out again never meets an old record.
+#[derive(Debug, Default)]
+pub struct Ledger(Mutex<BTreeMap<usize, Record>>);
+
+impl Ledger {
+    /// Maps every record, in order of address. No memory is freed meanwhile.
+    pub fn map<T>(&self, look: impl FnMut(&Record) -> T) -> Vec<T> {
+        lock(&self.0).values().map(look).collect()
+    }
+
+    /// The record that holds `address`.
+    pub fn find(&self, address: usize) -> Option<Record> {
+        let records = lock(&self.0);
+        let (_, record) = records.range(..=address).next_back()?;
+        (address < record.end()).then_some(*record)
+    }
+
+    /// Counts more or fewer handles to the allocation at `address`.
+    pub fn count_handles(&self, address: usize, change: i32) {
+        if let Some(record) = lock(&self.0).get_mut(&address) {
+            record.handles = record.handles.saturating_add_signed(change);
+        }
+    }
+
+    /// Notes an access to every record that `size` bytes at `address` overlap.
+    pub fn touch(&self, address: usize, size: usize) {
+        let now = Instant::now();
+        lock(&self.0)
+            .range_mut(..address + size)
+            .rev()
+            .take_while(|(_, record)| record.end() > address)
+            .for_each(|(_, record)| record.last_access = Some(now));
+    }
+
+    pub(super) fn addresses_in(&self, range: Range<usize>) -> Vec<usize> {
+        lock(&self.0)
+            .range(range)
+            .map(|(&address, _)| address)
+            .collect()
+    }
+
+    pub(super) fn insert(&self, record: Record) {
+        lock(&self.0).insert(record.address, record);
+    }
+
+    pub(super) fn remove(&self, address: usize) -> Option<Record> {
+        lock(&self.0).remove(&address)
+    }
+}

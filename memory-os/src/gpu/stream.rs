@@ -1,0 +1,149 @@
+//! A driver's stream behind a [`Stream`].
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+
+use memory_core::{Deadline, ErrorKind, Fence, Queue, Result, Span, Stream};
+
+use super::context::Context;
+use super::event::Event;
+
+/// A stream's handle, and whatever keeps it valid.
+#[derive(Debug)]
+pub(super) struct NativeStream {
+    pub(super) context: &'static Context,
+    pub(super) handle: usize,
+    /// For a stream of the application's, which is not destroyed here.
+    owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl NativeStream {
+    pub(super) fn create(context: &'static Context) -> Result<Arc<Self>> {
+        let handle = context.run("create a stream", |driver| driver.create_stream())?;
+        Ok(Arc::new(Self {
+            context,
+            handle,
+            owner: None,
+        }))
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is a stream of this driver for as long as `owner` lives.
+    pub(super) unsafe fn wrap(
+        context: &'static Context,
+        handle: usize,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Result<Arc<Self>> {
+        const OPERATION: &str = "wrap a stream";
+        let refuse = |detail| Err(context.refuse(ErrorKind::InvalidInput, OPERATION, detail));
+        if context.platform.driver.is_per_thread(handle) {
+            return refuse("the per-thread stream is another stream on each thread");
+        }
+        // SAFETY: the caller vouches for the handle.
+        if !context.run(OPERATION, |driver| unsafe {
+            driver.belongs_to(handle, context.handle)
+        })? {
+            return refuse("the stream does not belong to this device's primary context");
+        }
+        Ok(Arc::new(Self {
+            context,
+            handle,
+            owner: Some(owner),
+        }))
+    }
+
+    /// The native stream behind `stream`, if it is one of a GPU's.
+    pub(super) fn of(stream: &Stream) -> Option<&Arc<Self>> {
+        stream.queue::<GpuQueue>().map(|queue| &queue.0)
+    }
+
+    pub(super) fn into_stream(self: Arc<Self>) -> Stream {
+        Stream::new(GpuQueue(self))
+    }
+
+    pub(super) fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        self.context.run("inspect a stream", |driver| unsafe {
+            driver.is_capturing(self.handle)
+        })
+    }
+
+    /// Makes later work wait for `fence`: on the device if the driver knows it, and else here.
+    pub(super) fn wait_for(&self, fence: &Fence) -> Result<()> {
+        let known = fence.signal::<Event>().filter(|event| {
+            std::ptr::eq(event.context().platform, self.context.platform) && event.is_open()
+        });
+        let queued = match known {
+            // SAFETY: the stream and the event are alive, and of one driver.
+            Some(event) => self.context.run("wait on a stream", |driver| unsafe {
+                // A graph cannot depend on an event from outside its capture.
+                if driver.is_capturing(self.handle)? {
+                    return Ok(false);
+                }
+                driver
+                    .wait_event(self.handle, event.handle())
+                    .map(|()| true)
+            })?,
+            None => false,
+        };
+        if queued {
+            Ok(())
+        } else {
+            fence.wait(Deadline::NEVER)
+        }
+    }
+}
+
+impl Drop for NativeStream {
+    fn drop(&mut self) {
+        if self.owner.is_none() {
+            // SAFETY: the stream is ours, and nothing refers to it any more.
+            self.context
+                .clean_up(|driver| unsafe { driver.destroy_stream(self.handle) });
+        } else if !self.context.platform.is_usable() {
+            // The owner's destructor would call the driver.
+            std::mem::forget(self.owner.take());
+        }
+    }
+}
+
+#[derive(Debug)]
+struct GpuQueue(Arc<NativeStream>);
+
+// SAFETY: the per-thread handle is refused and every call is made in the stream's own context, so
+// it is one queue on every thread. The driver orders its work, events and waits.
+unsafe impl Queue for GpuQueue {
+    fn record(&self) -> Result<Fence> {
+        Event::record(&self.0, None)
+    }
+
+    fn wait_for(&self, fence: &Fence) -> Result<()> {
+        self.0.wait_for(fence)
+    }
+}
+
+/// Waits for the work queued so far on `streams`. Returns whether it is known to have stopped.
+pub(super) fn drain(streams: &[Stream]) -> bool {
+    streams.iter().all(|stream| {
+        // The price of a failure is a leak, so it is worth a second try.
+        let fence = stream.record().or_else(|_| stream.record());
+        fence.map(|fence| fence.wait_until_stopped()).is_ok()
+    })
+}
+
+/// Makes `stream` wait for the other streams that use `spans`, and adds it to them.
+pub fn join(stream: &Stream, spans: &[Span<'_>]) -> Result<()> {
+    for span in spans {
+        let users = span.streams().ok_or_else(|| {
+            let detail = "this region keeps no streams, so it could be freed while in use";
+            memory_core::Error::new(ErrorKind::Unsupported, "use on a stream", detail)
+        })?;
+        for other in users.to_vec().iter().filter(|&other| other != stream) {
+            stream.wait_for(&other.record()?)?;
+        }
+        users.insert(stream);
+    }
+    Ok(())
+}

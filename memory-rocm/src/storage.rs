@@ -1,0 +1,116 @@
+//! A single buffer with counted handles.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+
+use memory_core::{
+    Block, Memory, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut, Result,
+    Span, StorageKind,
+};
+use memory_os::gpu::Ledger;
+
+use crate::{RocmBackend, RocmMemoryBlock, RocmMemoryType, sys};
+
+/// One buffer of any type. Clones share it, and it is freed with the last of them.
+///
+/// It can be written through [`get_mut`](Self::get_mut) while it has no clone.
+#[derive(Debug)]
+pub struct RocmStorage(Arc<Block>);
+
+impl RocmStorage {
+    /// `len` bytes of unspecified content.
+    pub fn new(len: usize, memory_type: RocmMemoryType, ordinal: u32) -> Result<Self> {
+        let memory = Memory::new(RocmBackend::of_type(memory_type, ordinal)?);
+        Ok(Self(Arc::new(memory.alloc(len)?)))
+    }
+
+    /// The buffer for writing, unless it has a clone.
+    pub fn get_mut(&mut self) -> Option<&mut dyn RegionMut> {
+        let ledger = self.ledger();
+        let block = Arc::get_mut(&mut self.0)?;
+        note_cpu_use(ledger, block);
+        Some(block)
+    }
+
+    /// Its line of [`live_blocks`](crate::live_blocks). An empty buffer has none.
+    pub fn snapshot(&self) -> Result<Option<RocmMemoryBlock>> {
+        let (platform, hip) = sys::runtime()?;
+        let record = platform
+            .ledger()?
+            .find(self.addr())
+            .filter(|_| self.size() != 0);
+        platform.ask("list memory", || {
+            record
+                .map(|record| RocmMemoryBlock::read(hip, &record))
+                .transpose()
+        })
+    }
+
+    /// `None` if it has no record, or the runtime can no longer be used.
+    fn ledger(&self) -> Option<&'static Ledger> {
+        sys::runtime()
+            .ok()?
+            .0
+            .ledger()
+            .ok()
+            .filter(|_| self.size() != 0)
+    }
+}
+
+/// Device memory is noted when a copy is queued, but the CPU needs nothing more than the address.
+fn note_cpu_use(ledger: Option<&Ledger>, block: &Block) {
+    if let Some(ledger) = ledger.filter(|_| block.span().access().is_addressable()) {
+        ledger.touch(block.addr(), block.size());
+    }
+}
+
+impl Clone for RocmStorage {
+    fn clone(&self) -> Self {
+        if let Some(ledger) = self.ledger() {
+            ledger.count_handles(self.addr(), 1);
+        }
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for RocmStorage {
+    fn drop(&mut self) {
+        if let Some(ledger) = self.ledger() {
+            ledger.count_handles(self.addr(), -1);
+        }
+    }
+}
+
+// SAFETY: the span is the block's, which can be written only through a unique, mutable handle.
+unsafe impl Region for RocmStorage {
+    fn span(&self) -> Span<'_> {
+        note_cpu_use(self.ledger(), &self.0);
+        self.0.span()
+    }
+}
+
+// SAFETY: the default range is the span, and the block stays where it is.
+unsafe impl NixlCompatible for RocmStorage {}
+
+impl MemoryDescriptor for RocmStorage {
+    fn addr(&self) -> usize {
+        self.0.addr()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn storage_kind(&self) -> StorageKind {
+        self.0.storage_kind()
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+        None
+    }
+}

@@ -1,0 +1,526 @@
+//! The HIP call for each thing that a GPU backend does. A context is a device's ordinal.
+//!
+//! An unsafe method passes on its caller's promises of a current device and of live handles and
+//! ranges; the rest of each argument list is constants and pointers to locals.
+#![allow(unsafe_code, non_upper_case_globals)]
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::null_mut;
+
+use memory_core::StorageKind;
+use memory_os::gpu::{
+    Abilities, Advice, Call, Cause, Class, Driver, Fault, Identity, Location, Piece, Vendor,
+    answer, answer_text, handle, uuid_text,
+};
+
+use super::Hip;
+use super::table::*;
+
+static VENDOR: Vendor = Vendor {
+    name: "rocm",
+    device_kind: StorageKind::RocmDevice,
+    unified_kind: StorageKind::RocmManaged,
+    checks_pages: true,
+    notes_access: true,
+};
+
+fn on(device: u32) -> hipMemLocation {
+    hipMemLocation {
+        r#type: hipMemLocationTypeDevice,
+        id: device as c_int,
+    }
+}
+
+fn location(place: Location) -> c_int {
+    match place {
+        Location::Device(ordinal) => ordinal as c_int,
+        _ => hipCpuDeviceId,
+    }
+}
+
+fn page_properties(device: u32) -> hipMemAllocationProp {
+    hipMemAllocationProp {
+        r#type: hipMemAllocationTypePinned,
+        requestedHandleType: 0,
+        location: on(device),
+        win32HandleMetaData: null_mut(),
+        allocFlags: AllocFlags::default(),
+    }
+}
+
+/// AMD's UUID is sixteen hexadecimal digits as text, or `XX` for a device that has none.
+fn uuid(bytes: [u8; 16]) -> Option<String> {
+    if bytes.iter().all(u8::is_ascii_hexdigit) {
+        Some(format!("GPU-{}", String::from_utf8_lossy(&bytes)))
+    } else {
+        uuid_text("GPU", bytes).filter(|_| !bytes.starts_with(b"XX"))
+    }
+}
+
+impl Hip {
+    fn granularity(&self, device: u32) -> Call<Option<usize>> {
+        let t = &self.table;
+        let complete = t.hipMemGetAllocationGranularity.is_some()
+            && t.hipMemAddressReserve.and(t.hipMemAddressFree).is_some()
+            && t.hipMemCreate.and(t.hipMemRelease).is_some()
+            && t.hipMemMap
+                .and(t.hipMemUnmap)
+                .and(t.hipMemSetAccess)
+                .is_some();
+        // HIP 5 changed the layout of the properties along the way. On gfx12 a kernel can lose its
+        // writes to a page that has just been mapped (github.com/ROCm/rocm-systems/issues/11693).
+        if !complete
+            || self.version < 6
+            || self.attribute(device, hipDeviceAttributeVirtualMemoryManagementSupported)? == 0
+            || self.attribute(device, hipDeviceAttributeComputeCapabilityMajor)? == 12
+        {
+            return Ok(None);
+        }
+        let properties = page_properties(device);
+        // SAFETY: it reads and writes locals.
+        answer(0, |unit| unsafe {
+            t.hipMemGetAllocationGranularity(
+                unit,
+                &properties,
+                hipMemAllocationGranularityRecommended,
+            )
+        })
+        .map(Some)
+    }
+}
+
+// SAFETY: each method is the call that hip_runtime_api.h documents for its purpose.
+unsafe impl Driver for Hip {
+    fn vendor(&self) -> &'static Vendor {
+        &VENDOR
+    }
+
+    fn cause(&self, code: c_int) -> Cause {
+        match code {
+            hipErrorOutOfMemory => Cause::OutOfMemory,
+            hipErrorInvalidValue | hipErrorHostMemoryAlreadyRegistered => Cause::Invalid,
+            hipErrorNotSupported => Cause::Unsupported,
+            hipErrorDeinitialized => Cause::ShutDown,
+            hipErrorECCNotCorrectable
+            | hipErrorIllegalAddress
+            | hipErrorLaunchTimeOut
+            | hipErrorContextIsDestroyed
+            | hipErrorAssert
+            | hipErrorLaunchFailure => Cause::Lost,
+            _ => Cause::Other,
+        }
+    }
+
+    fn explain(&self, code: c_int) -> String {
+        // SAFETY: it takes any code.
+        match unsafe { self.table.hipGetErrorString(code) } {
+            // SAFETY: the runtime's strings are static and end in NUL.
+            Ok(text) if !text.is_null() => unsafe { CStr::from_ptr(text) }.to_string_lossy().into(),
+            _ => "an unknown error".into(),
+        }
+    }
+
+    fn forget_failure(&self) {
+        // Otherwise the check after the application's next kernel launch would report our error.
+        // SAFETY: it takes no argument.
+        let _ = unsafe { self.table.hipGetLastError() };
+    }
+
+    fn identity(&self, ordinal: u32) -> Call<Identity> {
+        let (t, device) = (&self.table, ordinal as c_int);
+        // SAFETY: each call writes to a local of the size that it is told.
+        unsafe {
+            Ok(Identity {
+                name: answer_text(|text, len| t.hipDeviceGetName(text, len, device))?,
+                uuid: match answer(hipUUID { bytes: [0; 16] }, |uuid| {
+                    t.hipDeviceGetUuid(uuid, device)
+                }) {
+                    Err(Fault { code: None, .. }) => None,
+                    found => uuid(found?.bytes.map(|byte| byte as u8)),
+                },
+                pci_bus_id: answer_text(|text, len| t.hipDeviceGetPCIBusId(text, len, device))?,
+                total_bytes: answer(0, |bytes| t.hipDeviceTotalMem(bytes, device))?,
+                integrated: self.attribute(ordinal, hipDeviceAttributeIntegrated)? != 0,
+            })
+        }
+    }
+
+    fn abilities(&self, device: u32) -> Call<Abilities> {
+        Ok(Abilities {
+            granularity: self.granularity(device)?,
+            driver_pool: self.attribute(device, hipDeviceAttributeMemoryPoolsSupported)? != 0,
+            // Where pages cannot migrate, HIP makes managed memory from pinned host memory.
+            unified: true,
+            concurrent_unified: true,
+        })
+    }
+
+    fn retain_context(&self, device: u32) -> Call<usize> {
+        Ok(device as usize)
+    }
+
+    unsafe fn release_context(&self, _device: u32) -> Call {
+        Ok(())
+    }
+
+    unsafe fn enter(&self, context: usize) -> Call<usize> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            let previous = answer(0, |device| self.table.hipGetDevice(device))? as usize;
+            if previous != context {
+                self.table.hipSetDevice(context as c_int)?;
+            }
+            Ok(previous)
+        }
+    }
+
+    unsafe fn leave(&self, entered: usize, previous: usize) -> Call {
+        if entered == previous {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipSetDevice(previous as c_int) }
+    }
+
+    fn swap_capture_mode(&self, mode: Option<c_int>) -> Call<c_int> {
+        let mode = mode.unwrap_or(hipStreamCaptureModeRelaxed);
+        // SAFETY: it reads and writes a local.
+        answer(mode, |mode| unsafe {
+            self.table.hipThreadExchangeStreamCaptureMode(mode)
+        })
+    }
+
+    fn free_bytes(&self) -> Call<usize> {
+        // SAFETY: it writes to locals.
+        answer(0, |free| unsafe { self.table.hipMemGetInfo(free, &mut 0) })
+    }
+
+    unsafe fn enable_peer(&self, device: u32, peer: u32, _peer_context: usize) -> Call<bool> {
+        let (device, peer) = (device as c_int, peer as c_int);
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            if answer(0, |can| {
+                self.table.hipDeviceCanAccessPeer(can, device, peer)
+            })? == 0
+            {
+                return Ok(false);
+            }
+            let enabled = self.table.hipDeviceEnablePeerAccess(peer, 0);
+            self.tolerate(enabled, hipErrorPeerAccessAlreadyEnabled, ())
+                .map(|()| true)
+        }
+    }
+
+    fn allocate(&self, class: Class, size: usize) -> Call<usize> {
+        let (t, everywhere) = (&self.table, hipHostMallocPortable | hipHostMallocMapped);
+        // SAFETY: each call writes to a local.
+        let address = handle(|out| unsafe {
+            match class {
+                Class::Pinned => t.hipHostMalloc(out, size, everywhere),
+                Class::PinnedWith(flags) => t.hipHostMalloc(out, size, everywhere | flags),
+                Class::Unified => t.hipMallocManaged(out, size, hipMemAttachGlobal),
+                Class::DeviceWith(flags) => t.hipExtMallocWithFlags(out, size, flags),
+                Class::Device | Class::DriverPool => t.hipMalloc(out, size),
+            }
+        })?;
+        not_null(address, "the allocator")
+    }
+
+    unsafe fn free(&self, class: Class, address: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            match class {
+                Class::Pinned | Class::PinnedWith(_) => self.table.hipHostFree(address as _),
+                _ => self.table.hipFree(address as _),
+            }
+        }
+    }
+
+    unsafe fn allocate_on(&self, size: usize, stream: usize) -> Call<usize> {
+        // SAFETY: the caller vouches for the arguments.
+        let address = handle(|out| unsafe { self.table.hipMallocAsync(out, size, stream as _) })?;
+        not_null(address, "hipMallocAsync")
+    }
+
+    unsafe fn free_on(&self, address: usize, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipFreeAsync(address as _, stream as _) }
+    }
+
+    fn trim_pool(&self, device: u32) -> Call {
+        // SAFETY: the pool is the device's current one, and trimming spares live memory.
+        unsafe {
+            let pool = answer(null_mut(), |pool| {
+                self.table.hipDeviceGetMemPool(pool, device as c_int)
+            })?;
+            self.table.hipMemPoolTrimTo(pool, 0)
+        }
+    }
+
+    unsafe fn register(&self, address: usize, size: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            self.table.hipHostRegister(
+                address as _,
+                size,
+                hipHostRegisterPortable | hipHostRegisterMapped,
+            )
+        }
+    }
+
+    unsafe fn unregister(&self, address: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipHostUnregister(address as _) }
+    }
+
+    fn device_address(&self, host: usize) -> Call<usize> {
+        // SAFETY: the address is looked up, not followed.
+        handle(|out| unsafe { self.table.hipHostGetDevicePointer(out, host as _, 0) })
+    }
+
+    fn owner_of(&self, address: usize) -> Call<Option<u32>> {
+        let pointer = self
+            .pointer(address)?
+            .filter(|pointer| self.is_device_memory(pointer));
+        Ok(pointer.map(|pointer| pointer.device.cast_unsigned()))
+    }
+
+    unsafe fn advise(&self, address: usize, size: usize, advice: Advice) -> Call {
+        // Some versions check the device even for advice that names none.
+        let (advice, device) = match advice {
+            Advice::ReadMostly => (hipMemAdviseSetReadMostly, 0),
+            Advice::NotReadMostly => (hipMemAdviseUnsetReadMostly, 0),
+            Advice::PreferredLocation(place) => (hipMemAdviseSetPreferredLocation, location(place)),
+            Advice::NoPreferredLocation => (hipMemAdviseUnsetPreferredLocation, 0),
+            Advice::AccessedBy(place) => (hipMemAdviseSetAccessedBy, location(place)),
+            Advice::NotAccessedBy(place) => (hipMemAdviseUnsetAccessedBy, location(place)),
+            _ => {
+                return Err(Fault {
+                    call: "such advice",
+                    code: None,
+                });
+            }
+        };
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipMemAdvise(address as _, size, advice, device) }
+    }
+
+    unsafe fn prefetch(&self, address: usize, size: usize, to: Location, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            self.table
+                .hipMemPrefetchAsync(address as _, size, location(to), stream as _)
+        }
+    }
+
+    fn reserve(&self, size: usize, align: usize) -> Call<usize> {
+        // SAFETY: it writes to a local.
+        let address = handle(|out| unsafe {
+            self.table
+                .hipMemAddressReserve(out, size, align, null_mut(), 0)
+        })?;
+        not_null(address, "hipMemAddressReserve")
+    }
+
+    unsafe fn unreserve(&self, address: usize, size: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipMemAddressFree(address as _, size) }
+    }
+
+    fn create_page(&self, device: u32, size: usize) -> Call<usize> {
+        // SAFETY: it reads and writes locals.
+        handle(|page| unsafe {
+            self.table
+                .hipMemCreate(page, size, &page_properties(device), 0)
+        })
+    }
+
+    unsafe fn release_page(&self, page: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipMemRelease(page as _) }
+    }
+
+    unsafe fn map(&self, address: usize, size: usize, page: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipMemMap(address as _, size, 0, page as _, 0) }
+    }
+
+    unsafe fn unmap(&self, address: usize, size: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipMemUnmap(address as _, size) }
+    }
+
+    unsafe fn grant(&self, address: usize, size: usize, device: u32) -> Call {
+        let access = hipMemAccessDesc {
+            location: on(device),
+            flags: hipMemAccessFlagsProtReadWrite,
+        };
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipMemSetAccess(address as _, size, &access, 1) }
+    }
+
+    fn create_stream(&self) -> Call<usize> {
+        // SAFETY: it writes to a local.
+        handle(|stream| unsafe {
+            self.table
+                .hipStreamCreateWithFlags(stream, hipStreamNonBlocking)
+        })
+    }
+
+    unsafe fn destroy_stream(&self, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipStreamDestroy(stream as _) }
+    }
+
+    unsafe fn synchronize_stream(&self, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipStreamSynchronize(stream as _) }
+    }
+
+    fn is_per_thread(&self, stream: usize) -> bool {
+        stream == hipStreamPerThread
+    }
+
+    unsafe fn belongs_to(&self, stream: usize, context: usize) -> Call<bool> {
+        // The default stream's two handles mean the current device's, and the runtime would follow
+        // the second as a pointer.
+        if stream < hipStreamPerThread {
+            return Ok(true);
+        }
+        // It returns an ordinal in place of a status.
+        let device_of = self.table.hipGetStreamDeviceId.ok_or(Fault {
+            call: "hipGetStreamDeviceId",
+            code: None,
+        })?;
+        // SAFETY: the caller vouches for the arguments.
+        Ok(unsafe { device_of(stream as _) } == context as c_int)
+    }
+
+    unsafe fn is_capturing(&self, stream: usize) -> Call<bool> {
+        // SAFETY: the caller vouches for the arguments.
+        let status = answer(0, |status| unsafe {
+            self.table.hipStreamIsCapturing(stream as _, status)
+        })?;
+        Ok(status != hipStreamCaptureStatusNone)
+    }
+
+    unsafe fn wait_event(&self, stream: usize, event: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipStreamWaitEvent(stream as _, event as _, 0) }
+    }
+
+    fn create_event(&self) -> Call<usize> {
+        // By default an event does not make writes to non-coherent host memory visible to the CPU.
+        let flags = hipEventDisableTiming | hipEventReleaseToSystem;
+        // SAFETY: it writes to a local.
+        handle(|event| unsafe { self.table.hipEventCreateWithFlags(event, flags) })
+    }
+
+    unsafe fn record_event(&self, event: usize, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipEventRecord(event as _, stream as _) }
+    }
+
+    unsafe fn query_event(&self, event: usize) -> Call<bool> {
+        // SAFETY: the caller vouches for the arguments.
+        let passed = unsafe { self.table.hipEventQuery(event as _) }.map(|()| true);
+        self.tolerate(passed, hipErrorNotReady, false)
+    }
+
+    unsafe fn synchronize_event(&self, event: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipEventSynchronize(event as _) }
+    }
+
+    unsafe fn destroy_event(&self, event: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipEventDestroy(event as _) }
+    }
+
+    unsafe fn copy(&self, Piece { to, from, size }: Piece, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            self.table
+                .hipMemcpyAsync(to as _, from as _, size, hipMemcpyDefault, stream as _)
+        }
+    }
+
+    unsafe fn copy_peer(&self, piece: Piece, to: usize, from: usize, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            self.table.hipMemcpyPeerAsync(
+                piece.to as _,
+                to as _,
+                piece.from as _,
+                from as _,
+                piece.size,
+                stream as _,
+            )
+        }
+    }
+
+    unsafe fn fill(&self, address: usize, size: usize, byte: u8, stream: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            self.table
+                .hipMemsetAsync(address as _, byte.into(), size, stream as _)
+        }
+    }
+
+    unsafe fn export(&self, base: usize) -> Call<[u8; 64]> {
+        let blank = hipIpcMemHandle_t { reserved: [0; 64] };
+        // SAFETY: the caller vouches for the arguments.
+        let handle = answer(blank, |handle| unsafe {
+            self.table.hipIpcGetMemHandle(handle, base as _)
+        })?;
+        Ok(handle.reserved.map(|byte| byte as u8))
+    }
+
+    unsafe fn import(&self, bytes: [u8; 64]) -> Call<usize> {
+        let open = |flag| {
+            let named = hipIpcMemHandle_t {
+                reserved: bytes.map(|byte| byte as c_char),
+            };
+            // SAFETY: the caller vouches for the arguments.
+            handle(|out| unsafe { self.table.hipIpcOpenMemHandle(out, named, flag) })
+        };
+        // The runtime insists on this one flag, whose value changed at some point after HIP 5.4.
+        if self.version < 6
+            && let Some(address) = self.tolerate(
+                open(hipIpcMemLazyEnablePeerAccess_V5).map(Some),
+                hipErrorInvalidValue,
+                None,
+            )?
+        {
+            return Ok(address);
+        }
+        open(hipIpcMemLazyEnablePeerAccess)
+    }
+
+    unsafe fn close_import(&self, address: usize) -> Call {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.table.hipIpcCloseMemHandle(address as _) }
+    }
+
+    fn extent(&self, inside: usize) -> Call<(usize, usize)> {
+        let mut size = 0;
+        // SAFETY: the address is looked up, not followed.
+        let base = handle(|base| unsafe {
+            self.table
+                .hipMemGetAddressRange(base, &mut size, inside as _)
+        })?;
+        Ok((base, size))
+    }
+}
+
+/// Some versions report success and give a null pointer when there is no room.
+fn not_null(address: usize, call: &'static str) -> Call<usize> {
+    if address == 0 {
+        Err(Fault {
+            call,
+            code: Some(hipErrorOutOfMemory),
+        })
+    } else {
+        Ok(address)
+    }
+}

@@ -1,0 +1,61 @@
+//! Questions whose answers differ between versions of HIP.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use memory_os::gpu::{Call, Driver, answer, tolerate};
+
+use super::Hip;
+use super::table::*;
+
+impl Hip {
+    pub(crate) fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// An attribute of a device, or zero if the runtime is older than the attribute. Attributes keep
+    /// their numbers from HIP 5 to 7, which `hipDeviceProp_t` does not do for its layout.
+    pub(crate) fn attribute(&self, device: u32, attribute: c_int) -> Call<u32> {
+        // SAFETY: it writes to a local.
+        let value = answer(0, |value| unsafe {
+            self.table
+                .hipDeviceGetAttribute(value, attribute, device as c_int)
+        });
+        self.tolerate(value, hipErrorInvalidValue, 0)
+            .map(c_int::cast_unsigned)
+    }
+
+    /// What the runtime knows of `address`. HIP 5 fails for an unknown one, and later versions
+    /// succeed with no pointers.
+    pub(crate) fn pointer(&self, address: usize) -> Call<Option<hipPointerAttribute_t>> {
+        // SAFETY: the address is looked up, not followed.
+        let found = answer(Default::default(), |found| unsafe {
+            self.table.hipPointerGetAttributes(found, address as _)
+        });
+        let found = self.tolerate(found.map(Some), hipErrorInvalidValue, None)?;
+        Ok(found.filter(|found| {
+            (self.version < 6 || found.r#type != hipMemoryTypeUnregistered)
+                && !(found.devicePointer.is_null() && found.hostPointer.is_null())
+        }))
+    }
+
+    pub(crate) fn is_device_memory(&self, pointer: &hipPointerAttribute_t) -> bool {
+        let device = if self.version < 6 {
+            hipMemoryTypeDevice_V5
+        } else {
+            hipMemoryTypeDevice
+        };
+        pointer.r#type == device && pointer.isManaged == 0
+    }
+
+    /// Takes `code` as `value`, and keeps the application from finding it as the last error.
+    pub(super) fn tolerate<T>(&self, outcome: Call<T>, code: c_int, value: T) -> Call<T> {
+        if outcome
+            .as_ref()
+            .is_err_and(|fault| fault.code == Some(code))
+        {
+            self.forget_failure();
+        }
+        tolerate(outcome, code, value)
+    }
+}
