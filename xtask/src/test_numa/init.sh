@@ -56,7 +56,7 @@ job() {
 
   echo 1 >$MEMORY_TEST_CGROUP/cgroup.kill
   until rmdir $MEMORY_TEST_CGROUP 2>/dev/null; do sleep 0.1; done
-  find /mnt/ext4 /mnt/tmpfs /mnt/large -mindepth 1 -delete
+  rm -rf /mnt/ext4/* /mnt/tmpfs/* /mnt/large/* /mnt/*/.[!.]*
   sync
   echo 1 >/proc/sys/vm/drop_caches
 }

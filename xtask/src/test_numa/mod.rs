@@ -33,6 +33,9 @@ const NUMA: &str = "memory-numa";
 const POOL: &str = "memory-pool";
 /// The tests that hold on any machine with several nodes and change none of its settings.
 const PORTABLE: &str = "placement::";
+/// The tests that fill whole nodes. They do not depend on the route to the kernel, so run once.
+const SLOW: &str = "shortage::";
+const WITH_LIBNUMA: &str = "+libnuma";
 
 pub fn run(args: &Args) -> Result<()> {
     let libnuma = programs::libnuma()?;
@@ -60,7 +63,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut built = programs::build(&selection, "", &libnuma)?;
     if wanted(NUMA) {
         let selection = format!("--package {NUMA} --features libnuma");
-        built.extend(programs::build(&selection, "+libnuma", &libnuma)?);
+        built.extend(programs::build(&selection, WITH_LIBNUMA, &libnuma)?);
     }
 
     if args.native {
@@ -77,7 +80,8 @@ fn run_in_guest(built: &[Program], filter: &str, with_kv: bool, libnuma: &Path) 
         let path = guest.add_program(&program.name, &program.path, libnuma)?;
         for test in program.guest_tests(libnuma)? {
             let name = format!("{} {test}", program.name);
-            if name.contains(filter) {
+            let repeats = program.name.ends_with(WITH_LIBNUMA) && test.starts_with(SLOW);
+            if name.contains(filter) && !repeats {
                 let command = [&path, "--ignored", "--exact", &test].map(str::to_owned);
                 jobs.push(Job {
                     name,
