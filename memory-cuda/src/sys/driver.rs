@@ -13,9 +13,9 @@ use memory_os::gpu::{
     answer, answer_text, handle, tolerate, uuid_text,
 };
 
+use super::Cuda;
+use super::queries::on;
 use super::table::*;
-
-pub(super) struct Cuda(pub(super) Table);
 
 static VENDOR: Vendor = Vendor {
     name: "cuda",
@@ -24,79 +24,6 @@ static VENDOR: Vendor = Vendor {
     checks_pages: false,
     notes_access: false,
 };
-
-impl Cuda {
-    fn device(&self, ordinal: u32) -> Call<CUdevice> {
-        // SAFETY: it writes to a local.
-        answer(0, |device| unsafe {
-            self.0.cuDeviceGet(device, ordinal as c_int)
-        })
-    }
-
-    /// A driver refuses an attribute that is newer than itself, and so lacks the feature.
-    fn has(&self, ordinal: u32, attribute: c_int) -> Call<bool> {
-        let device = self.device(ordinal)?;
-        // SAFETY: it writes to a local.
-        let value = answer(0, |value| unsafe {
-            self.0.cuDeviceGetAttribute(value, attribute, device)
-        });
-        tolerate(value, CUDA_ERROR_INVALID_VALUE, 0).map(|value| value != 0)
-    }
-
-    fn location(&self, place: Location) -> Call<CUdevice> {
-        match place {
-            Location::Device(ordinal) => self.device(ordinal),
-            _ => Ok(CU_DEVICE_CPU),
-        }
-    }
-
-    fn page_properties(&self, device: u32) -> Call<CUmemAllocationProp> {
-        // Without this flag, pages silently lose their GPUDirect RDMA path.
-        let rdma = self.has(
-            device,
-            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
-        )?;
-        Ok(CUmemAllocationProp {
-            r#type: CU_MEM_ALLOCATION_TYPE_PINNED,
-            requestedHandleTypes: 0,
-            location: on(device),
-            win32HandleMetaData: null_mut(),
-            allocFlags: AllocFlags {
-                gpuDirectRDMACapable: rdma.into(),
-                ..Default::default()
-            },
-        })
-    }
-
-    fn granularity(&self, device: u32) -> Call<Option<usize>> {
-        let t = &self.0;
-        let complete = t.cuMemGetAllocationGranularity.is_some()
-            && t.cuMemAddressReserve.and(t.cuMemAddressFree).is_some()
-            && t.cuMemCreate.and(t.cuMemRelease).is_some()
-            && t.cuMemMap.and(t.cuMemUnmap).and(t.cuMemSetAccess).is_some();
-        if !complete
-            || !self.has(
-                device,
-                CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-            )?
-        {
-            return Ok(None);
-        }
-        let properties = self.page_properties(device)?;
-        // SAFETY: it reads and writes locals.
-        answer(0, |unit| unsafe {
-            t.cuMemGetAllocationGranularity(unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM)
-        })
-        .map(Some)
-    }
-}
-
-fn on(device: u32) -> CUmemLocation {
-    CUmemLocation {
-        r#type: CU_MEM_LOCATION_TYPE_DEVICE,
-        id: device as c_int,
-    }
-}
 
 /// Runs a call that answers with a device address.
 fn address(call: impl FnOnce(*mut CUdeviceptr) -> Call) -> Call<usize> {
@@ -506,55 +433,5 @@ unsafe impl Driver for Cuda {
             self.0.cuMemGetAddressRange_v2(base, &mut size, inside as _)
         })?;
         Ok((base, size))
-    }
-}
-
-impl Table {
-    /// One call for all the copies, in the form of CUDA 13 or else of 12.8.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Driver::copy_batch`].
-    unsafe fn copy_at_once(&self, pieces: &[Piece], stream: usize) -> Call {
-        let mut to: Vec<CUdeviceptr> = pieces.iter().map(|piece| piece.to as _).collect();
-        let mut from: Vec<CUdeviceptr> = pieces.iter().map(|piece| piece.from as _).collect();
-        let mut sizes: Vec<usize> = pieces.iter().map(|piece| piece.size).collect();
-        let (to, from, sizes, count) = (
-            to.as_mut_ptr(),
-            from.as_mut_ptr(),
-            sizes.as_mut_ptr(),
-            pieces.len(),
-        );
-        let mut order = CUmemcpyAttributes {
-            srcAccessOrder: CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
-            ..Default::default()
-        };
-        // SAFETY: the arrays have `count` entries, and one set of attributes covers all from the first.
-        unsafe {
-            if self.cuMemcpyBatchAsync_v2.is_some() {
-                self.cuMemcpyBatchAsync_v2(
-                    to,
-                    from,
-                    sizes,
-                    count,
-                    &mut order,
-                    &mut 0,
-                    1,
-                    stream as _,
-                )
-            } else {
-                self.cuMemcpyBatchAsync(
-                    to,
-                    from,
-                    sizes,
-                    count,
-                    &mut order,
-                    &mut 0,
-                    1,
-                    &mut 0,
-                    stream as _,
-                )
-            }
-        }
     }
 }

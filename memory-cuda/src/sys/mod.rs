@@ -1,7 +1,9 @@
 //! Loading and starting the CUDA driver.
 #![allow(unsafe_code)]
 
+mod batch;
 mod driver;
+mod queries;
 mod table;
 
 use std::sync::OnceLock;
@@ -9,9 +11,11 @@ use std::sync::OnceLock;
 use memory_core::{Error, ErrorKind, Result};
 use memory_os::gpu::{Driver, Fault, Platform, answer, open_library};
 
-use self::driver::Cuda;
 pub(crate) use self::table::CU_MEMHOSTALLOC_WRITECOMBINED;
 use self::table::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY, Table};
+
+/// The driver's functions.
+struct Cuda(Table);
 
 /// In cudarc's order, so that both end up with the same library.
 const LIBRARIES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];

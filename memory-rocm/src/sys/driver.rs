@@ -14,6 +14,7 @@ use memory_os::gpu::{
 };
 
 use super::Hip;
+use super::queries::{on, page_properties};
 use super::table::*;
 
 static VENDOR: Vendor = Vendor {
@@ -24,27 +25,10 @@ static VENDOR: Vendor = Vendor {
     notes_access: true,
 };
 
-fn on(device: u32) -> hipMemLocation {
-    hipMemLocation {
-        r#type: hipMemLocationTypeDevice,
-        id: device as c_int,
-    }
-}
-
 fn location(place: Location) -> c_int {
     match place {
         Location::Device(ordinal) => ordinal as c_int,
         _ => hipCpuDeviceId,
-    }
-}
-
-fn page_properties(device: u32) -> hipMemAllocationProp {
-    hipMemAllocationProp {
-        r#type: hipMemAllocationTypePinned,
-        requestedHandleType: 0,
-        location: on(device),
-        win32HandleMetaData: null_mut(),
-        allocFlags: AllocFlags::default(),
     }
 }
 
@@ -54,38 +38,6 @@ fn uuid(bytes: [u8; 16]) -> Option<String> {
         Some(format!("GPU-{}", String::from_utf8_lossy(&bytes)))
     } else {
         uuid_text("GPU", bytes).filter(|_| !bytes.starts_with(b"XX"))
-    }
-}
-
-impl Hip {
-    fn granularity(&self, device: u32) -> Call<Option<usize>> {
-        let t = &self.table;
-        let complete = t.hipMemGetAllocationGranularity.is_some()
-            && t.hipMemAddressReserve.and(t.hipMemAddressFree).is_some()
-            && t.hipMemCreate.and(t.hipMemRelease).is_some()
-            && t.hipMemMap
-                .and(t.hipMemUnmap)
-                .and(t.hipMemSetAccess)
-                .is_some();
-        // HIP 5 changed the layout of the properties along the way. On gfx12 a kernel can lose its
-        // writes to a page that has just been mapped (github.com/ROCm/rocm-systems/issues/11693).
-        if !complete
-            || self.version < 6
-            || self.attribute(device, hipDeviceAttributeVirtualMemoryManagementSupported)? == 0
-            || self.attribute(device, hipDeviceAttributeComputeCapabilityMajor)? == 12
-        {
-            return Ok(None);
-        }
-        let properties = page_properties(device);
-        // SAFETY: it reads and writes locals.
-        answer(0, |unit| unsafe {
-            t.hipMemGetAllocationGranularity(
-                unit,
-                &properties,
-                hipMemAllocationGranularityRecommended,
-            )
-        })
-        .map(Some)
     }
 }
 

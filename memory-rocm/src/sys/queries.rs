@@ -2,13 +2,61 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::ptr::null_mut;
 
 use memory_os::gpu::{Call, Driver, answer, tolerate};
 
 use super::Hip;
 use super::table::*;
 
+pub(super) fn on(device: u32) -> hipMemLocation {
+    hipMemLocation {
+        r#type: hipMemLocationTypeDevice,
+        id: device as c_int,
+    }
+}
+
+pub(super) fn page_properties(device: u32) -> hipMemAllocationProp {
+    hipMemAllocationProp {
+        r#type: hipMemAllocationTypePinned,
+        requestedHandleType: 0,
+        location: on(device),
+        win32HandleMetaData: null_mut(),
+        allocFlags: AllocFlags::default(),
+    }
+}
+
 impl Hip {
+    pub(super) fn granularity(&self, device: u32) -> Call<Option<usize>> {
+        let t = &self.table;
+        let complete = t.hipMemGetAllocationGranularity.is_some()
+            && t.hipMemAddressReserve.and(t.hipMemAddressFree).is_some()
+            && t.hipMemCreate.and(t.hipMemRelease).is_some()
+            && t.hipMemMap
+                .and(t.hipMemUnmap)
+                .and(t.hipMemSetAccess)
+                .is_some();
+        // HIP 5 changed the layout of the properties along the way. On gfx12 a kernel can lose its
+        // writes to a page that has just been mapped (github.com/ROCm/rocm-systems/issues/11693).
+        if !complete
+            || self.version < 6
+            || self.attribute(device, hipDeviceAttributeVirtualMemoryManagementSupported)? == 0
+            || self.attribute(device, hipDeviceAttributeComputeCapabilityMajor)? == 12
+        {
+            return Ok(None);
+        }
+        let properties = page_properties(device);
+        // SAFETY: it reads and writes locals.
+        answer(0, |unit| unsafe {
+            t.hipMemGetAllocationGranularity(
+                unit,
+                &properties,
+                hipMemAllocationGranularityRecommended,
+            )
+        })
+        .map(Some)
+    }
+
     pub(crate) fn version(&self) -> u32 {
         self.version
     }

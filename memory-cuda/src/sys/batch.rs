@@ -1,0 +1,56 @@
+//! Many copies in one driver call.
+#![allow(unsafe_code)]
+
+use memory_os::gpu::{Call, Piece};
+
+use super::table::*;
+
+impl Table {
+    /// One call for all the copies, in the form of CUDA 13 or else of 12.8.
+    ///
+    /// # Safety
+    ///
+    /// As for `Driver::copy_batch`.
+    pub(super) unsafe fn copy_at_once(&self, pieces: &[Piece], stream: usize) -> Call {
+        let mut to: Vec<CUdeviceptr> = pieces.iter().map(|piece| piece.to as _).collect();
+        let mut from: Vec<CUdeviceptr> = pieces.iter().map(|piece| piece.from as _).collect();
+        let mut sizes: Vec<usize> = pieces.iter().map(|piece| piece.size).collect();
+        let (to, from, sizes, count) = (
+            to.as_mut_ptr(),
+            from.as_mut_ptr(),
+            sizes.as_mut_ptr(),
+            pieces.len(),
+        );
+        let mut order = CUmemcpyAttributes {
+            srcAccessOrder: CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            ..Default::default()
+        };
+        // SAFETY: the arrays have `count` entries, and one set of attributes covers all from the first.
+        unsafe {
+            if self.cuMemcpyBatchAsync_v2.is_some() {
+                self.cuMemcpyBatchAsync_v2(
+                    to,
+                    from,
+                    sizes,
+                    count,
+                    &mut order,
+                    &mut 0,
+                    1,
+                    stream as _,
+                )
+            } else {
+                self.cuMemcpyBatchAsync(
+                    to,
+                    from,
+                    sizes,
+                    count,
+                    &mut order,
+                    &mut 0,
+                    1,
+                    &mut 0,
+                    stream as _,
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What a device can do, and how the driver names it.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use memory_os::gpu::{Call, Location, answer, tolerate};
+
+use super::Cuda;
+use super::table::*;
+
+impl Cuda {
+    pub(super) fn device(&self, ordinal: u32) -> Call<CUdevice> {
+        // SAFETY: it writes to a local.
+        answer(0, |device| unsafe {
+            self.0.cuDeviceGet(device, ordinal as c_int)
+        })
+    }
+
+    /// A driver refuses an attribute that is newer than itself, and so lacks the feature.
+    pub(super) fn has(&self, ordinal: u32, attribute: c_int) -> Call<bool> {
+        let device = self.device(ordinal)?;
+        // SAFETY: it writes to a local.
+        let value = answer(0, |value| unsafe {
+            self.0.cuDeviceGetAttribute(value, attribute, device)
+        });
+        tolerate(value, CUDA_ERROR_INVALID_VALUE, 0).map(|value| value != 0)
+    }
+
+    pub(super) fn location(&self, place: Location) -> Call<CUdevice> {
+        match place {
+            Location::Device(ordinal) => self.device(ordinal),
+            _ => Ok(CU_DEVICE_CPU),
+        }
+    }
+
+    pub(super) fn page_properties(&self, device: u32) -> Call<CUmemAllocationProp> {
+        // Without this flag, pages silently lose their GPUDirect RDMA path.
+        let rdma = self.has(
+            device,
+            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+        )?;
+        Ok(CUmemAllocationProp {
+            r#type: CU_MEM_ALLOCATION_TYPE_PINNED,
+            requestedHandleTypes: 0,
+            location: on(device),
+            win32HandleMetaData: null_mut(),
+            allocFlags: AllocFlags {
+                gpuDirectRDMACapable: rdma.into(),
+                ..Default::default()
+            },
+        })
+    }
+
+    pub(super) fn granularity(&self, device: u32) -> Call<Option<usize>> {
+        let t = &self.0;
+        let complete = t.cuMemGetAllocationGranularity.is_some()
+            && t.cuMemAddressReserve.and(t.cuMemAddressFree).is_some()
+            && t.cuMemCreate.and(t.cuMemRelease).is_some()
+            && t.cuMemMap.and(t.cuMemUnmap).and(t.cuMemSetAccess).is_some();
+        if !complete
+            || !self.has(
+                device,
+                CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+            )?
+        {
+            return Ok(None);
+        }
+        let properties = self.page_properties(device)?;
+        // SAFETY: it reads and writes locals.
+        answer(0, |unit| unsafe {
+            t.cuMemGetAllocationGranularity(unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM)
+        })
+        .map(Some)
+    }
+}
+
+pub(super) fn on(device: u32) -> CUmemLocation {
+    CUmemLocation {
+        r#type: CU_MEM_LOCATION_TYPE_DEVICE,
+        id: device as c_int,
+    }
+}
