@@ -8,6 +8,8 @@ mod book;
 mod capacity;
 mod handle;
 mod lease;
+#[cfg(all(test, loom))]
+mod model;
 mod pressure;
 mod reclaim;
 mod rule;

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use memory_core::{Error, Result};
+use memory_os::gpu::DeviceInfo;
 
-use super::driver::{Api, Listed};
+use super::api::Api;
 use super::resource::Figures;
 use super::{
     CapacitySource, DeviceIdentity, Inventory, MemoryResource, MemoryResourceKind, drm, nvml,
@@ -29,7 +30,7 @@ pub(super) fn by_ordinal(api: &str, ordinal: &str) -> Option<Result<MemoryResour
         let count = listing.len();
         let listed = listing.into_iter().find(|gpu| gpu.ordinal == ordinal);
         let listed = listed.ok_or_else(|| unavailable(format!("{count} devices are visible")))?;
-        Ok(join(api, listed, &mut drop))
+        Ok(join(api, &listed, &mut drop))
     });
     Some(found.map_err(|error| error.with_backend(format!("{}:{ordinal}", api.name()))))
 }
@@ -52,7 +53,7 @@ pub(super) fn add_live(inventory: &mut Inventory) {
     match Api::Cuda.list() {
         Ok(listing) => {
             for listed in listing {
-                let gpu = join(Api::Cuda, listed, &mut |cause| {
+                let gpu = join(Api::Cuda, &listed, &mut |cause| {
                     inventory.note("nvml", &cause)
                 });
                 inventory.resources.push(gpu);
@@ -66,8 +67,8 @@ pub(super) fn add_live(inventory: &mut Inventory) {
     match Api::Rocm.list() {
         Ok(listing) => {
             for listed in listing {
-                let card = drm::find(Path::new("/"), &listed.identity);
-                let gpu = join(Api::Rocm, listed, &mut |cause| {
+                let card = drm::find(Path::new("/"), &identity_of(&listed));
+                let gpu = join(Api::Rocm, &listed, &mut |cause| {
                     inventory.note("drm", &cause)
                 });
                 add_with_gtt(inventory, gpu, card.as_ref());
@@ -89,9 +90,19 @@ pub(super) fn add_captured(inventory: &mut Inventory, root: &Path) {
     add_cards(inventory, root, |index, _| format!("rocm:{index}"));
 }
 
-/// Takes the figures from NVML or DRM, and failing that, from the driver.
-fn join(api: Api, listed: Listed, failed: &mut dyn FnMut(Error)) -> MemoryResource {
-    let mut identity = listed.identity;
+fn identity_of(listed: &DeviceInfo) -> DeviceIdentity {
+    DeviceIdentity {
+        adapter_index: Some(listed.ordinal),
+        uuid: listed.uuid.clone(),
+        ..DeviceIdentity::new(&listed.pci_bus_id)
+    }
+}
+
+/// Takes the figures from NVML or DRM. The driver comes last, because it answers only to a
+/// context, which takes time to make and memory to keep.
+fn join(api: Api, listed: &DeviceInfo, failed: &mut dyn FnMut(Error)) -> MemoryResource {
+    let id = format!("{}:{}", api.name(), listed.ordinal);
+    let mut identity = identity_of(listed);
     let answer = match api {
         Api::Cuda => nvml::find(&identity).map(|gpu| (gpu.identity, gpu.figures)),
         Api::Rocm => (drm::find(Path::new("/"), &identity))
@@ -99,25 +110,24 @@ fn join(api: Api, listed: Listed, failed: &mut dyn FnMut(Error)) -> MemoryResour
             .ok_or_else(|| unavailable(format!("DRM has no card at {}", identity.pci_bus_id))),
     };
     let figures = answer.and_then(|(known, figures)| {
-        identity.vendor_id = known.vendor_id.or(identity.vendor_id);
-        identity.device_id = known.device_id;
+        (identity.vendor_id, identity.device_id) = (known.vendor_id, known.device_id);
         identity.uuid = known.uuid.or(identity.uuid.take());
         figures
     });
-    let figures = figures.unwrap_or_else(|cause| {
-        tracing::debug!(api = api.name(), listed.ordinal, %cause, "asking the driver for figures");
+    let figures = figures.map_err(|cause| {
+        tracing::debug!(resource = id, %cause, "falling back on the driver's figures");
         failed(cause);
-        if listed.integrated {
-            return MemoryResource::host().figures();
-        }
-        api.figures(listed.ordinal).unwrap_or_else(|cause| {
-            failed(cause);
-            Figures::known(listed.total, None, CapacitySource::Driver)
-        })
     });
-    identity.adapter_index = Some(listed.ordinal);
-    let id = format!("{}:{}", api.name(), listed.ordinal);
-    device(id, listed.name, identity, figures)
+    let figures = match figures {
+        // An APU's VRAM is set aside by the firmware, and so is no part of the host's memory.
+        Ok(figures) if api == Api::Rocm || !listed.shares_host_memory => figures,
+        _ if listed.shares_host_memory => MemoryResource::host().figures(),
+        _ => {
+            let free = listed.free_bytes().map_err(failed).ok();
+            Figures::known(listed.total_bytes, free, CapacitySource::Driver)
+        }
+    };
+    device(id, listed.name.clone(), identity, figures)
 }
 
 /// NVML's order is not CUDA's, so without the driver a GPU is named by its address.

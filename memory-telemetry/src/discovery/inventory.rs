@@ -62,6 +62,15 @@ impl Inventory {
         Ok(inventory)
     }
 
+    /// Lists the file system of `folder` as the disk, in place of the temporary folder's.
+    pub fn with_disk(mut self, folder: impl AsRef<Path>) -> Result<Self> {
+        let disk = MemoryResource::disk(folder)?;
+        self.resources.retain(|resource| resource.id != disk.id);
+        self.failures.retain(|failure| failure.probe != disk.id);
+        self.resources.push(disk);
+        Ok(self)
+    }
+
     /// The host, then its nodes, the GPUs and the disk.
     ///
     /// Do not add up those for which [`MemoryResource::is_host_memory`] holds.

@@ -1,8 +1,8 @@
 //! What memory exists, and how much of it the process may use.
 
+mod api;
 mod devices;
 mod disk;
-mod driver;
 mod drm;
 mod host;
 mod identity;
