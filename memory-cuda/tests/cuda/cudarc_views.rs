@@ -1,0 +1,153 @@
+//! Our blocks in cudarc's copies and launches.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::nvrtc::Ptx;
+use memory_cuda::{CudaBackend, CudarcStream, prelude::*};
+use sim_harness::Machine;
+
+const ADD_ONE: &str = "
+.version 7.0
+.target sm_52
+.address_size 64
+.visible .entry add_one(.param .u64 data, .param .u32 count) {
+    .reg .pred %p;
+    .reg .b32 %r<3>;
+    .reg .b64 %d<2>;
+    ld.param.u64 %d0, [data];
+    ld.param.u32 %r0, [count];
+    mov.u32 %r1, %tid.x;
+    setp.ge.u32 %p, %r1, %r0;
+    @%p ret;
+    mad.wide.u32 %d1, %r1, 4, %d0;
+    ld.u32 %r2, [%d1];
+    add.u32 %r2, %r2, 1;
+    st.u32 [%d1], %r2;
+    ret;
+}";
+
+fn stream_and_block(
+    backend: fn(u32) -> Result<CudaBackend, Error>,
+) -> (Arc<CudaStream>, CudarcStream, Block) {
+    let theirs = CudaContext::new(0).unwrap().new_stream().unwrap();
+    let both = CudarcStream::new(theirs.clone()).unwrap();
+    let mut block = Memory::new(backend(0).unwrap())
+        .alloc_array::<u32>(4)
+        .unwrap();
+    block.write_at(0, &[1u32, 2, 3, 4]).unwrap();
+    (theirs, both, block)
+}
+
+fn contents(block: &Block) -> [u32; 4] {
+    let mut values = [0; 4];
+    block.read_at(0, &mut values).unwrap();
+    values
+}
+
+#[test]
+fn a_kernel_takes_a_view_and_our_next_read_waits_for_it() {
+    for backend in [
+        CudaBackend::device,
+        CudaBackend::driver_pool,
+        CudaBackend::unified,
+    ] {
+        Machine::new().run(|sim| {
+            let (theirs, both, mut block) = stream_and_block(backend);
+            let module = theirs
+                .context()
+                .load_module(Ptx::from_src(ADD_ONE))
+                .unwrap();
+            let kernel = module.load_function("add_one").unwrap();
+            let mut view = both.view_mut::<u32>(&mut block).unwrap();
+            let mut launch = theirs.launch_builder(&kernel);
+            // SAFETY: the kernel takes a pointer and a count, and the view has that many values.
+            unsafe {
+                launch
+                    .arg(&mut view)
+                    .arg(&4u32)
+                    .launch(LaunchConfig::for_num_elems(4))
+            }
+            .unwrap();
+            assert!(sim.pending() > 0);
+            assert_eq!(contents(&block), [2, 3, 4, 5]);
+        });
+    }
+}
+
+#[test]
+fn a_block_dropped_under_a_copy_of_cudarcs_outlasts_it() {
+    Machine::new().run(|sim| {
+        let (theirs, both, block) = stream_and_block(CudaBackend::device);
+        let copied = theirs
+            .clone_dtod(&both.view::<u32>(&block).unwrap())
+            .unwrap();
+        assert!(sim.pending() > 0);
+        drop(block);
+        assert_eq!(theirs.clone_dtoh(&copied).unwrap(), [1, 2, 3, 4]);
+    });
+}
+
+#[test]
+fn a_view_waits_for_the_blocks_other_streams() {
+    Machine::new().run(|_| {
+        let (theirs, both, mut block) = stream_and_block(CudaBackend::device);
+        let gpu = memory_cuda::open(0).unwrap();
+        gpu.fill_on(&gpu.create_stream().unwrap(), &mut block, 0)
+            .unwrap();
+        assert_eq!(
+            theirs
+                .clone_dtoh(&both.view::<u32>(&block).unwrap())
+                .unwrap(),
+            [0; 4]
+        );
+    });
+}
+
+#[test]
+fn a_copy_on_another_stream_is_ordered_on_both_sides() {
+    Machine::new().run(|_| {
+        let (theirs, both, mut block) = stream_and_block(CudaBackend::device);
+        let other = theirs.context().new_stream().unwrap();
+        let mut view = both.view_mut::<u32>(&mut block).unwrap();
+        theirs.memset_zeros(&mut view).unwrap();
+        other.memcpy_htod(&[7u32, 8], &mut view).unwrap();
+        assert_eq!(contents(&block), [7, 8, 0, 0]);
+    });
+}
+
+#[test]
+fn the_default_stream_works_and_the_per_thread_stream_is_refused() {
+    Machine::new().run(|_| {
+        let (theirs, _, mut block) = stream_and_block(CudaBackend::device);
+        let default = theirs.context().default_stream();
+        let both = CudarcStream::new(default.clone()).unwrap();
+        default
+            .memset_zeros(&mut both.view_mut::<u32>(&mut block).unwrap())
+            .unwrap();
+        assert_eq!(contents(&block), [0; 4]);
+
+        let refused = CudarcStream::new(theirs.context().per_thread_stream()).unwrap_err();
+        assert!(refused.to_string().contains("per-thread"), "{refused}");
+    });
+}
+
+#[test]
+fn a_view_needs_whole_values_in_this_devices_memory() {
+    Machine::new().run(|_| {
+        let (_, both, block) = stream_and_block(CudaBackend::device);
+        let elsewhere = Memory::new(CudaBackend::device(1).unwrap())
+            .alloc(16)
+            .unwrap();
+        for refused in [
+            both.view::<u32>(&block.part(0, 6).unwrap()).map(drop),
+            both.view::<u32>(&block.part(2, 4).unwrap()).map(drop),
+            both.view::<()>(&block).map(drop),
+            both.view::<u32>(&elsewhere).map(drop),
+            both.view::<u32>(&[0u32; 4]).map(drop),
+        ] {
+            assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
+        }
+    });
+}

@@ -1,0 +1,74 @@
+//! Listing devices, and drivers of different ages.
+
+use memory_core::copy_batch;
+use memory_cuda::{CudaBackend, devices, prelude::*};
+use sim_harness::Machine;
+
+#[test]
+fn the_listing_follows_the_visible_devices_and_makes_no_context() {
+    let machine = Machine::new().capacities(&[1 << 30, 3 << 30]).mig(2);
+    machine.env("CUDA_VISIBLE_DEVICES", "1,0").run(|sim| {
+        let [card, instance] = &devices().unwrap()[..] else {
+            panic!("two devices are visible");
+        };
+        assert_eq!(sim.calls_to("Ctx"), 0);
+        assert_eq!((card.ordinal, card.total_bytes), (0, 3 << 30));
+        assert_eq!(card.pci_bus_id, "0000:1b:00.0");
+        assert_eq!(
+            card.uuid.as_deref(),
+            Some("GPU-1b005e5e-5e5e-5e5e-5e5e-5e5e5e5e5e5e")
+        );
+        assert_eq!(
+            instance.uuid.as_deref(),
+            Some("MIG-1a015e5e-5e5e-5e5e-5e5e-5e5e5e5e5e5e")
+        );
+        assert!(!card.shares_host_memory);
+
+        let before = card.free_bytes().unwrap();
+        assert_eq!(
+            sim.calls_to("PrimaryCtxRetain"),
+            sim.calls_to("PrimaryCtxRelease")
+        );
+        let _block = Memory::new(CudaBackend::device(0).unwrap())
+            .alloc(64 << 20)
+            .unwrap();
+        assert_eq!(card.free_bytes().unwrap(), before - (64 << 20));
+    });
+}
+
+#[test]
+fn an_integrated_device_says_that_it_shares_host_memory() {
+    Machine::new()
+        .unified_memory()
+        .run(|_| assert!(devices().unwrap()[0].shares_host_memory));
+}
+
+#[test]
+fn a_batch_is_one_call_in_whichever_form_the_driver_has() {
+    for ((major, minor), call, count) in [
+        ((13, 0), "cuMemcpyBatchAsync_v2", 1),
+        ((12, 8), "cuMemcpyBatchAsync", 1),
+        ((12, 0), "cuMemcpyAsync", 5),
+    ] {
+        Machine::new().cuda_version(major, minor).run(|sim| {
+            let device = Memory::new(CudaBackend::device(0).unwrap());
+            let pinned = Memory::new(CudaBackend::pinned(0).unwrap());
+            let pair = |byte| {
+                let mut source = pinned.alloc(100).unwrap();
+                source.fill_bytes(byte).unwrap();
+                (source, device.alloc(100).unwrap())
+            };
+            let mut pairs = [0, 1, 2, 3, 4].map(pair);
+            copy_batch(&mut pairs).unwrap();
+            assert_eq!(
+                (sim.calls_to("Memcpy"), sim.calls_by_name()[call]),
+                (count, count)
+            );
+            for (source, copied) in &pairs {
+                let mut found = [9u8; 100];
+                copied.read_at(0, &mut found).unwrap();
+                assert_eq!(found, source.as_bytes().unwrap());
+            }
+        });
+    }
+}
