@@ -15,9 +15,10 @@ const BLOCK: usize = 4 * LANE;
 /// Copies a non-zero number of whole blocks to a destination that is aligned to a line.
 type CopyBlocks = unsafe fn(*const u8, *mut u8, usize);
 
-/// `$line` lists the offsets of the vectors that make up one line.
+/// Each turn loads four vectors from each lane before it stores any: a load that follows a store at
+/// the same offset in another page is held up as if the two overlapped.
 macro_rules! copy_blocks {
-    ($name:ident, $feature:literal, $load:literal, $store:literal, $register:literal, $line:literal, $end:literal) => {
+    ($name:ident, $feature:literal, $v:literal, $load:literal, $register:literal, $width:literal) => {
         #[target_feature(enable = $feature)]
         unsafe fn $name(source: *const u8, destination: *mut u8, len: usize) {
             // SAFETY: the loop stays within `len` bytes of each pointer, which the caller vouches
@@ -25,17 +26,16 @@ macro_rules! copy_blocks {
             unsafe {
                 asm!(
                     "2:",
-                    "mov ecx, {lane} / 64",
+                    "mov ecx, {lane} / (4 * {width})",
                     "3:",
-                    ".irp lane, 0, 1, 2, 3",
-                    r"prefetcht0 [rsi + \lane * {lane} + 256]",
-                    concat!(".irp part, ", $line),
-                    concat!($load, " ", $register, r", [rsi + \lane * {lane} + \part]"),
-                    concat!($store, r" [rdi + \lane * {lane} + \part], ", $register),
+                    ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+                    concat!($load, " ", $register, r"\n, [rsi + (\n / 4) * {lane} + (\n & 3) * {width}]"),
                     ".endr",
+                    ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+                    concat!($v, r"movntdq [rdi + (\n / 4) * {lane} + (\n & 3) * {width}], ", $register, r"\n"),
                     ".endr",
-                    "add rsi, 64",
-                    "add rdi, 64",
+                    "add rsi, 4 * {width}",
+                    "add rdi, 4 * {width}",
                     "dec ecx",
                     "jnz 3b",
                     "add rsi, 3 * {lane}",
@@ -43,8 +43,11 @@ macro_rules! copy_blocks {
                     "sub rdx, 4 * {lane}",
                     "jnz 2b",
                     "sfence",
-                    $end,
+                    ".if {width} - 16",
+                    "vzeroupper",
+                    ".endif",
                     lane = const LANE,
+                    width = const $width,
                     inout("rsi") source => _,
                     inout("rdi") destination => _,
                     inout("rdx") len => _,
@@ -56,33 +59,9 @@ macro_rules! copy_blocks {
     };
 }
 
-copy_blocks!(
-    copy_avx512,
-    "avx512f",
-    "vmovdqu64",
-    "vmovntdq",
-    "zmm0",
-    "0",
-    "vzeroupper"
-);
-copy_blocks!(
-    copy_avx,
-    "avx",
-    "vmovdqu",
-    "vmovntdq",
-    "ymm0",
-    "0, 32",
-    "vzeroupper"
-);
-copy_blocks!(
-    copy_sse2,
-    "sse2",
-    "movdqu",
-    "movntdq",
-    "xmm0",
-    "0, 16, 32, 48",
-    ""
-);
+copy_blocks!(copy_avx512, "avx512f", "v", "vmovdqu64", "zmm", 64);
+copy_blocks!(copy_avx, "avx", "v", "vmovdqu", "ymm", 32);
+copy_blocks!(copy_sse2, "sse2", "", "movdqu", "xmm", 16);
 
 /// The loops that this processor can run, the best first.
 fn copy_loops() -> impl Iterator<Item = CopyBlocks> {
