@@ -12,8 +12,9 @@ use super::engine::{Engine, Supply};
 use super::spin::SpinLock;
 use super::state::State;
 
-/// A huge page on the host, and the granule of most GPUs.
-const USUAL_PAGE: usize = 2 << 20;
+/// Small pages waste little around live blocks at the limit, and long strides save system calls.
+const USUAL_PAGE: usize = 64 << 10;
+const USUAL_STRIDE: usize = 2 << 20;
 const USUAL_THREAD_CACHE: usize = 16 << 20;
 const LEAST_GRANULE: usize = 16;
 
@@ -75,8 +76,9 @@ impl PoolBuilder {
 
     /// The size of a page, rounded up to a power of two, or of a chunk.
     ///
-    /// By default a page is 2 MiB, or a 64th of the limit if that is less, and never less than the
-    /// upstream's page. A chunk is a quarter of the pool, from 2 MiB to 256 MiB.
+    /// By default a page is 64 KiB, and 2 MiB of them are committed at a time while there is room.
+    /// Neither is more than a 64th of the limit, or less than the upstream's page. A chunk is a
+    /// quarter of the pool, from 2 MiB to 256 MiB.
     pub fn step(mut self, bytes: usize) -> Self {
         self.step = Some(bytes);
         self
@@ -160,10 +162,14 @@ impl PoolBuilder {
                 "growth by pages needs virtual memory",
             )),
             (_, Some(paging)) => {
-                let usual = USUAL_PAGE.min(1 << (self.limit / 64).max(1).ilog2());
-                let page = self.step.map_or(usual, usize::next_power_of_two);
+                let share = 1 << (self.limit / 64).max(1).ilog2();
+                let unit = |usual: usize| {
+                    let chosen = self.step.map_or(usual.min(share), usize::next_power_of_two);
+                    chosen.max(paging.page_size()).max(granule)
+                };
                 Ok(Supply::Pages {
-                    page: page.max(paging.page_size()).max(granule),
+                    page: unit(USUAL_PAGE),
+                    stride: unit(USUAL_STRIDE),
                 })
             }
         }

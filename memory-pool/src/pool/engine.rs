@@ -26,13 +26,10 @@ const CACHEABLE: u64 = 1 << 31;
 /// How memory is got from the upstream.
 #[derive(Clone, Copy)]
 pub(super) enum Supply {
-    Pages {
-        page: usize,
-    },
+    /// Pages, committed `stride` bytes at a time while there is room.
+    Pages { page: usize, stride: usize },
     /// Chunks of a fixed size, or of one that follows the pool's.
-    Chunks {
-        size: Option<usize>,
-    },
+    Chunks { size: Option<usize> },
 }
 
 pub(super) struct Engine {

@@ -97,24 +97,32 @@ impl Engine {
     /// The upstream's virtual memory, if the pool grows by pages.
     pub(super) fn paging(&self) -> Option<(&dyn VirtualMemory, usize)> {
         match self.supply {
-            Supply::Pages { page } => Some((self.upstream.virtual_memory()?, page)),
+            Supply::Pages { page, .. } => Some((self.upstream.virtual_memory()?, page)),
             Supply::Chunks { .. } => None,
         }
     }
 
-    /// Searches once more, and then grows if the limit and the upstream allow.
-    pub(super) fn attempt(&self, want: &Want<'_>, deadline: Option<Deadline>) -> Result<Attempt> {
+    /// Searches once more, and then grows if the limit and the upstream allow. If `frugal`, it asks
+    /// for no more than the request needs.
+    pub(super) fn attempt(
+        &self,
+        want: &Want<'_>,
+        frugal: bool,
+        deadline: Option<Deadline>,
+    ) -> Result<Attempt> {
         loop {
             let mut state = self.state.lock();
             if let Some(piece) = want.search(&mut state) {
                 return Ok(Attempt::Got(piece));
             }
-            let Some((paging, page)) = self.paging() else {
-                return self.add_chunk(state, want, deadline);
+            let (Some((paging, page)), Supply::Pages { stride, .. }) = (self.paging(), self.supply)
+            else {
+                return self.add_chunk(state, want, frugal, deadline);
             };
+            let unit = if frugal { page } else { stride };
             match state
                 .placement
-                .cheapest_window(want.size, want.align, page, want.own_bin(&state))
+                .cheapest_window(want.size, want.align, unit, want.own_bin(&state))
             {
                 Some(window) => return self.commit_window(state, paging, &window, want, deadline),
                 None => drop(state),
@@ -220,6 +228,7 @@ impl Engine {
         &self,
         mut state: Guard<'_, State>,
         want: &Want<'_>,
+        frugal: bool,
         deadline: Option<Deadline>,
     ) -> Result<Attempt> {
         let mut shortage = Shortage::new(&state, want.size, 0..0);
@@ -244,24 +253,21 @@ impl Engine {
                 .filter(|&size| size <= headroom)
                 .unwrap_or(size)
         };
-        let (full, least) = (padded(blocks * want.size), padded(want.size));
-        state.arriving += full;
+        let size = padded(if frugal {
+            want.size
+        } else {
+            blocks * want.size
+        });
+        let request = want.upstream_request(size, deadline).with_align(want.align);
+        request.check()?;
+        state.arriving += size;
         drop(state);
 
-        let allocate = |size: usize, deadline: Option<Deadline>| {
-            let request = want.upstream_request(size, deadline).with_align(want.align);
-            request.check()?;
-            // SAFETY: the request is checked, and not empty.
-            unsafe { self.upstream.allocate(&request) }
-        };
-        let outcome = match (full > least).then(|| allocate(full, None)) {
-            Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => Err(error),
-            Some(Ok(chunk)) => Ok(chunk),
-            _ => allocate(least, deadline),
-        };
+        // SAFETY: the request is checked, and not empty.
+        let outcome = unsafe { self.upstream.allocate(&request) };
 
         let mut state = self.state.lock();
-        state.arriving -= full;
+        state.arriving -= size;
         let chunk = match outcome {
             Ok(chunk) => chunk,
             Err(error) => return shortage.refused(error),

@@ -68,7 +68,7 @@ impl Engine {
         let mut backoff = Backoff::new();
         let mut rounds: u32 = 0;
         loop {
-            let shortage = match self.attempt(want, upstream_deadline.take())? {
+            let shortage = match self.attempt(want, patience.is_some(), upstream_deadline.take())? {
                 Attempt::Got(piece) => return Ok(piece),
                 Attempt::Short(shortage) => shortage,
             };

@@ -18,7 +18,9 @@ impl Engine {
     fn sheddable(&self, placement: &Placement, node: NodeId) -> Range<usize> {
         let range = placement.range(node);
         match self.supply {
-            Supply::Pages { page } => range.start.next_multiple_of(page)..range.end / page * page,
+            Supply::Pages { page, .. } => {
+                range.start.next_multiple_of(page)..range.end / page * page
+            }
             Supply::Chunks { .. } if placement.is_whole_extent(node) => range,
             Supply::Chunks { .. } => 0..0,
         }
