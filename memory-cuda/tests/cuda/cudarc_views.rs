@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
 use memory_cuda::{CudaBackend, CudarcStream, prelude::*};
 use sim_harness::Machine;
@@ -149,5 +149,23 @@ fn a_view_needs_whole_values_in_this_devices_memory() {
         ] {
             assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
         }
+    });
+}
+
+#[test]
+fn g5_dropping_the_last_hold_on_cudarcs_objects_leaves_the_threads_context_alone() {
+    Machine::new().run(|_| {
+        let (theirs, both, block) = stream_and_block(CudaBackend::device);
+        block.use_on(both.stream()).unwrap();
+        let slice = theirs.alloc_zeros::<u8>(64).unwrap();
+        theirs.synchronize().unwrap();
+        let address = slice.device_ptr(&theirs).0 as usize;
+        // SAFETY: the slice keeps the range, and nothing else can reach it.
+        let lent = unsafe { memory_cuda::open(0).unwrap().external(address, 64, slice) }.unwrap();
+        drop((theirs, both));
+
+        let other = CudaContext::new(1).unwrap();
+        drop((block, lent));
+        assert_eq!(result::ctx::get_current().unwrap(), Some(other.cu_ctx()));
     });
 }

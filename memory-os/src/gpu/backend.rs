@@ -72,11 +72,7 @@ impl GpuBackend {
                     .with_granularity(page_size())
             }
             _ => BackendInfo::new(&context.name, context.device_kind(), Access::Opaque)
-                .with_granularity(if class == Class::DriverPool {
-                    ALIGNMENT
-                } else {
-                    DRIVER_BLOCK
-                }),
+                .with_granularity(ALIGNMENT),
         };
         let near = || memory_node_near_pci(Path::new("/"), &context.info.pci_bus_id);
         Ok(Self {
@@ -96,6 +92,7 @@ impl GpuBackend {
     pub fn shareable(gpu: Gpu) -> Result<Self> {
         let mut backend = Self::new(gpu, Class::Device)?;
         (backend.pages, backend.unit) = (None, DRIVER_BLOCK);
+        backend.info = backend.info.clone().with_granularity(DRIVER_BLOCK);
         Ok(backend)
     }
 

@@ -86,6 +86,19 @@ impl Context {
         self.platform.insist(|| self.call(&work)).is_ok()
     }
 
+    /// Drops an owner that is likely to call the driver. cudarc's destructors make their context
+    /// current and leave it so, which is undone here. Without a usable driver it is leaked.
+    pub(super) fn drop_owner<T>(&self, owner: T) {
+        if self.platform.is_usable() {
+            let _ = self.call(|_| {
+                drop(owner);
+                Ok(())
+            });
+        } else {
+            std::mem::forget(owner);
+        }
+    }
+
     /// Fails in a forked child and after the driver has shut down.
     pub(super) fn check_usable(&self, operation: &'static str) -> Result<()> {
         self.platform

@@ -79,8 +79,10 @@ impl Gpu {
 
 impl Drop for ExternalDeviceMemory {
     fn drop(&mut self) {
-        if !(self.transfer.0.platform.is_usable() && drain(&self.streams.take())) {
-            // The owner would free memory that may be in use, or call a driver that is gone.
+        if drain(&self.streams.take()) {
+            self.transfer.0.drop_owner(self.owner.take());
+        } else {
+            // The owner would free memory that may be in use.
             std::mem::forget(self.owner.take());
         }
     }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -152,14 +153,15 @@ impl Platform {
         let previous = self.guarded(|| unsafe { self.driver.enter(context) })?;
         // In the default mode an allocation or a poll would break a graph capture on any thread.
         let mode = self.insist(|| self.guarded(|| self.driver.swap_capture_mode(None)));
-        let outcome = self.guarded(work);
+        // The work can be an owner's destructor, which may panic.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.guarded(work)));
         if let Ok(mode) = mode {
             let _ = self.insist(|| self.guarded(|| self.driver.swap_capture_mode(Some(mode))));
         }
         // The work has happened, so its outcome stands whatever this gives.
         // SAFETY: it undoes the `enter` above.
         let _ = self.insist(|| self.guarded(|| unsafe { self.driver.leave(context, previous) }));
-        outcome
+        outcome.unwrap_or_else(|cause| panic::resume_unwind(cause))
     }
 
     /// Tries a second time a call whose failure nobody could be told of, or would leak memory.

@@ -98,13 +98,12 @@ impl NativeStream {
 
 impl Drop for NativeStream {
     fn drop(&mut self) {
-        if self.owner.is_none() {
+        let (context, handle) = (self.context, self.handle);
+        if let Some(owner) = self.owner.take() {
+            context.drop_owner(owner);
+        } else {
             // SAFETY: the stream is ours, and nothing refers to it any more.
-            self.context
-                .clean_up(|driver| unsafe { driver.destroy_stream(self.handle) });
-        } else if !self.context.platform.is_usable() {
-            // The owner's destructor would call the driver.
-            std::mem::forget(self.owner.take());
+            context.clean_up(|driver| unsafe { driver.destroy_stream(handle) });
         }
     }
 }
