@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use memory_core::{Backend, Result};
 
 use super::recording::Recording;
-use super::{Counters, Ledger, Tracker};
+use super::{Counters, Ledger, Mode, Tracker};
 
 /// Makes a [`Tracker`] that keeps more than counts. Each option costs time on every call.
 ///
@@ -25,8 +25,7 @@ use super::{Counters, Ledger, Tracker};
 #[must_use]
 pub struct TrackerBuilder<B> {
     upstream: B,
-    exact: bool,
-    itemised: bool,
+    mode: Mode,
     backtraces: bool,
     recording: Option<PathBuf>,
 }
@@ -35,8 +34,7 @@ impl<B: Backend> TrackerBuilder<B> {
     pub(super) fn new(upstream: B) -> Self {
         Self {
             upstream,
-            exact: false,
-            itemised: false,
+            mode: Mode::Sharded,
             backtraces: false,
             recording: None,
         }
@@ -45,7 +43,7 @@ impl<B: Backend> TrackerBuilder<B> {
     /// Keeps peaks exact with any number of threads, through atomic counters that they all share.
     pub fn exact_peaks(self) -> Self {
         Self {
-            exact: true,
+            mode: self.mode.max(Mode::Exact),
             ..self
         }
     }
@@ -53,8 +51,8 @@ impl<B: Backend> TrackerBuilder<B> {
     /// Keeps every live block with its address and age, under a lock. Peaks are exact.
     pub fn blocks(self) -> Self {
         Self {
-            itemised: true,
-            ..self.exact_peaks()
+            mode: Mode::Itemised,
+            ..self
         }
     }
 
@@ -81,8 +79,7 @@ impl<B: Backend> TrackerBuilder<B> {
         let recording = self.recording.map(Recording::create).transpose()?;
         Ok(Tracker {
             upstream: self.upstream,
-            counters: Counters::new(self.exact),
-            itemised: self.itemised,
+            counters: Counters::new(self.mode),
             ledger: Box::new(Ledger::new(self.backtraces, recording)),
         })
     }

@@ -10,6 +10,18 @@ use super::label_table::LabelTable;
 use super::level::{Level, Share, Tally};
 use crate::Usage;
 
+/// In rising order of cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Mode {
+    #[default]
+    Sharded,
+    /// Every change is published at once.
+    Exact,
+    /// Exact, and every block goes into the ledger. No thread gets a shard, which keeps them all
+    /// off the fast path at no cost to it.
+    Itemised,
+}
+
 pub(super) struct Counters {
     shards: PerThread<Shard>,
     shared: Box<Shared>,
@@ -19,7 +31,7 @@ pub(super) struct Counters {
 #[derive(Default)]
 #[repr(align(128))]
 struct Shared {
-    exact: bool,
+    mode: Mode,
     level: Level,
     labels: LabelTable<LabelTotals>,
     /// For threads that have no shard of their own, one at a time.
@@ -52,34 +64,56 @@ struct LabelCounts {
 }
 
 impl Counters {
-    pub(super) fn new(exact: bool) -> Self {
+    pub(super) fn new(mode: Mode) -> Self {
         Self {
             shards: PerThread::new(),
             shared: Box::new(Shared {
-                exact,
+                mode,
                 ..Shared::default()
             }),
         }
     }
 
-    #[inline]
+    pub(super) fn mode(&self) -> Mode {
+        self.shared.mode
+    }
+
+    /// [`allocated`](Self::allocated), if that takes only this thread's own counts. Otherwise it
+    /// does nothing, so the fast path has no call in it and needs no stack frame.
+    #[inline(always)]
+    pub(super) fn try_allocated(&self, label: Label, bytes: usize) -> Option<()> {
+        let (shard, bytes) = (self.shards.get()?, bytes as i64);
+        let counts = shard.labels.get_inline(label)?;
+        let (live, all) = (counts.live.raised(bytes)?, shard.all.raised(bytes)?);
+        counts.live.net().set(live);
+        shard.all.net().set(all);
+        counts.total_bytes.add(bytes);
+        counts.allocations.add(1);
+        Some(())
+    }
+
+    /// Likewise for [`freed`](Self::freed).
+    #[inline(always)]
+    pub(super) fn try_freed(&self, label: Label, bytes: usize) -> Option<()> {
+        let (shard, bytes) = (self.shards.get()?, bytes as i64);
+        let counts = shard.labels.get_inline(label)?;
+        let (live, all) = (counts.live.lowered(bytes)?, shard.all.lowered(bytes)?);
+        counts.live.net().set(live);
+        shard.all.net().set(all);
+        counts.frees.add(1);
+        Some(())
+    }
+
     pub(super) fn allocated(&self, label: Label, bytes: usize) {
-        let bytes = bytes as i64;
-        self.update(label, move |shard, counts| {
-            counts.total_bytes.add(bytes);
+        self.update(label, bytes as i64, |counts| {
+            counts.total_bytes.add(bytes as i64);
             counts.allocations.add(1);
-            counts.live.raise(bytes) | shard.all.raise(bytes)
         });
     }
 
     /// `blocks` is one for a whole block, and less where pieces of it stay live.
-    #[inline]
     pub(super) fn freed(&self, label: Label, bytes: usize, blocks: i64) {
-        let bytes = bytes as i64;
-        self.update(label, move |shard, counts| {
-            counts.frees.add(blocks);
-            counts.live.lower(bytes) | shard.all.lower(bytes)
-        });
+        self.update(label, -(bytes as i64), |counts| counts.frees.add(blocks));
     }
 
     #[cold]
@@ -87,47 +121,37 @@ impl Counters {
         self.totals(label).failures.fetch_add(1, Relaxed);
     }
 
-    /// `change` says whether the shares need settling.
-    #[inline]
-    fn update(&self, label: Label, change: impl FnOnce(&Shard, &LabelCounts) -> bool) {
-        if let Some(shard) = self.shards.get()
-            && let Some(counts) = shard.labels.get(label)
-        {
-            if change(shard, counts) {
-                self.settle(shard, counts, label);
-            }
-        } else {
-            self.first_update(label, change);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn first_update(&self, label: Label, change: impl FnOnce(&Shard, &LabelCounts) -> bool) {
+    /// Fresh counts have no room either way, so a label's first use comes here and is listed.
+    fn update(&self, label: Label, change: i64, count: impl FnOnce(&LabelCounts)) {
+        let shared = &*self.shared;
+        let own = match shared.mode {
+            Mode::Itemised => None,
+            _ => self.shards.get_or(Shard::default),
+        };
         let _turn;
-        let shard = match self.shards.get_or(Shard::default) {
+        let shard = match own {
             Some(shard) => shard,
             None => {
-                _turn = lock(&self.shared.spare_turn);
-                self.shared.spare_used.store(true, Relaxed);
-                &self.shared.spare
+                _turn = lock(&shared.spare_turn);
+                shared.spare_used.store(true, Relaxed);
+                &shared.spare
             }
         };
         let counts = shard.labels.get_or_default(label);
-        if change(shard, counts) {
-            self.settle(shard, counts, label);
-        }
-    }
-
-    /// Fresh counts have no room either way, so a label's first use comes here and is listed.
-    #[cold]
-    #[inline(never)]
-    fn settle(&self, shard: &Shard, counts: &LabelCounts, label: Label) {
+        count(counts);
         for (share, level) in [
             (&counts.live, &self.totals(label).level),
-            (&shard.all, &self.shared.level),
+            (&shard.all, &shared.level),
         ] {
-            share.settle(level, if self.shared.exact { 0 } else { level.slack() });
+            share.net().add(change);
+            share.settle(
+                level,
+                if shared.mode == Mode::Sharded {
+                    level.slack()
+                } else {
+                    0
+                },
+            );
         }
     }
 
@@ -180,7 +204,7 @@ impl Counters {
 
     pub(super) fn peak_error_bytes(&self) -> u64 {
         let threads = self.shards().count() as u64;
-        if self.shared.exact || threads <= 1 {
+        if self.mode() != Mode::Sharded || threads <= 1 {
             return 0;
         }
         let labels = self.shared.labels.iter().map(|totals| totals.level.slack());

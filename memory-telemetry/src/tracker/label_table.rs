@@ -5,14 +5,22 @@ use std::sync::OnceLock;
 use memory_core::Label;
 
 /// Most programs have fewer labels than this, and reach theirs with one comparison.
-const INLINE: usize = 32;
+const INLINE: usize = 128;
 const BUCKETS: usize = (u32::BITS - INLINE.ilog2()) as usize;
 
 /// Grows by buckets of doubling size, so that no value ever moves.
-#[derive(Default)]
 pub(super) struct LabelTable<T> {
     first: [T; INLINE],
     rest: [OnceLock<Box<[T]>>; BUCKETS],
+}
+
+impl<T: Default> Default for LabelTable<T> {
+    fn default() -> Self {
+        Self {
+            first: std::array::from_fn(|_| T::default()),
+            rest: Default::default(),
+        }
+    }
 }
 
 /// The bucket of an index beyond the inline ones, and that bucket's length and first index.
@@ -21,10 +29,15 @@ fn bucket(index: usize) -> (usize, usize) {
 }
 
 impl<T: Default> LabelTable<T> {
+    /// The value of one of the process's first labels.
+    #[inline(always)]
+    pub(super) fn get_inline(&self, label: Label) -> Option<&T> {
+        self.first.get(label.index())
+    }
+
     /// The label's value, if there is room for it yet.
-    #[inline]
     pub(super) fn get(&self, label: Label) -> Option<&T> {
-        self.first.get(label.index()).or_else(|| {
+        self.get_inline(label).or_else(|| {
             let (bucket, start) = bucket(label.index());
             self.rest[bucket].get()?.get(label.index() - start)
         })

@@ -45,7 +45,6 @@ impl Ledger {
         }
     }
 
-    #[inline(never)]
     pub(super) fn add(&self, counters: &Counters, addr: usize, size: usize, label: Label) {
         let backtrace = self
             .backtraces
@@ -66,7 +65,6 @@ impl Ledger {
     }
 
     /// Removes a range, which for pages may cover several entries or a part of one.
-    #[inline(never)]
     pub(super) fn remove(&self, counters: &Counters, addr: usize, size: usize) {
         let end = addr + size;
         let mut ranges = lock(&self.ranges);

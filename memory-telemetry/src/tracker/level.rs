@@ -22,15 +22,13 @@ impl Tally {
     }
 
     #[inline]
-    fn set(&self, value: i64) {
+    pub(super) fn set(&self, value: i64) {
         self.0.store(value, Relaxed);
     }
 
     #[inline]
-    pub(super) fn add(&self, change: i64) -> i64 {
-        let sum = self.get().wrapping_add(change);
-        self.set(sum);
-        sum
+    pub(super) fn add(&self, change: i64) {
+        self.set(self.get().wrapping_add(change));
     }
 }
 
@@ -64,20 +62,23 @@ pub(super) struct Share {
 }
 
 impl Share {
+    #[inline]
     pub(super) fn net(&self) -> &Tally {
         &self.net
     }
 
-    /// Says whether [`settle`](Self::settle) is due.
-    #[inline]
-    pub(super) fn raise(&self, bytes: i64) -> bool {
-        self.net.add(bytes).wrapping_sub(self.ceiling.get()) > 0
+    /// What `net` would be, unless that calls for [`settle`](Self::settle).
+    #[inline(always)]
+    pub(super) fn raised(&self, bytes: i64) -> Option<i64> {
+        Some(self.net.get().wrapping_add(bytes))
+            .filter(|&net| self.ceiling.get().wrapping_sub(net) >= 0)
     }
 
-    /// Says whether [`settle`](Self::settle) is due.
-    #[inline]
-    pub(super) fn lower(&self, bytes: i64) -> bool {
-        self.net.add(-bytes).wrapping_sub(self.floor.get()) < 0
+    /// What `net` would be, unless that calls for [`settle`](Self::settle).
+    #[inline(always)]
+    pub(super) fn lowered(&self, bytes: i64) -> Option<i64> {
+        Some(self.net.get().wrapping_sub(bytes))
+            .filter(|&net| net.wrapping_sub(self.floor.get()) >= 0)
     }
 
     /// Publishes a change of more than `slack`, notes a new peak, and sets the next bounds.

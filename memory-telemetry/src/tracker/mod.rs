@@ -14,7 +14,7 @@ use std::fmt;
 use memory_core::{Backend, Label, Result};
 
 pub use self::builder::TrackerBuilder;
-use self::counters::Counters;
+use self::counters::{Counters, Mode};
 use self::ledger::Ledger;
 use crate::{Snapshot, Usage};
 
@@ -46,9 +46,7 @@ use crate::{Snapshot, Usage};
 pub struct Tracker<B> {
     upstream: B,
     counters: Counters,
-    /// Whether allocations go into the ledger. Committed pages always do, because a decommit
-    /// does not say whose they were.
-    itemised: bool,
+    /// Committed pages go here in every mode, because a decommit does not say whose they were.
     ledger: Box<Ledger>,
 }
 
@@ -57,8 +55,7 @@ impl<B: Backend> Tracker<B> {
     pub fn new(upstream: B) -> Self {
         Self {
             upstream,
-            counters: Counters::new(false),
-            itemised: false,
+            counters: Counters::new(Mode::Sharded),
             ledger: Box::default(),
         }
     }
@@ -94,7 +91,7 @@ impl<B: Backend> Tracker<B> {
             usage: self.usage(),
             peak_error_bytes: self.counters.peak_error_bytes(),
             labels: labels.collect(),
-            blocks: if self.itemised {
+            blocks: if self.counters.mode() == Mode::Itemised {
                 self.ledger.blocks()
             } else {
                 Vec::new()

@@ -7,11 +7,41 @@
 use std::sync::Weak;
 
 use memory_core::{
-    Allocation, Backend, BackendInfo, Granted, Reclaim, Registration, Request, Result, Stream,
-    StreamOrder, Transfer, VirtualMemory,
+    Allocation, Backend, BackendInfo, Granted, Label, Reclaim, Registration, Request, Result,
+    Stream, StreamOrder, Transfer, VirtualMemory,
 };
 
-use super::Tracker;
+use super::{Mode, Tracker};
+
+impl<B: Backend> Tracker<B> {
+    #[cold]
+    #[inline(never)]
+    fn note_slowly(&self, addr: usize, size: usize, label: Label) {
+        match self.counters.mode() {
+            Mode::Itemised => self.ledger.add(&self.counters, addr, size, label),
+            _ => self.counters.allocated(label, size),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Backend::release`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn release_slowly(&self, allocation: Allocation, streams: &[Stream]) {
+        match self.counters.mode() {
+            Mode::Itemised => {
+                self.ledger
+                    .remove(&self.counters, allocation.addr(), allocation.size())
+            }
+            _ => self
+                .counters
+                .freed(allocation.label(), allocation.size(), 1),
+        }
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.upstream.release(allocation, streams) }
+    }
+}
 
 // SAFETY: every call reaches the upstream unchanged, and its answer comes back unchanged.
 #[deny(clippy::missing_trait_methods)]
@@ -21,32 +51,33 @@ unsafe impl<B: Backend> Backend for Tracker<B> {
         self.upstream.info()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
         // SAFETY: the caller's duties are the same.
-        let answer = unsafe { self.upstream.allocate(request) };
-        match &answer {
-            Ok(new) if self.itemised => {
-                self.ledger
-                    .add(&self.counters, new.addr(), new.size(), new.label())
-            }
-            Ok(new) => self.counters.allocated(new.label(), new.size()),
-            Err(_) => self.counters.failed(request.label()),
+        let new = unsafe { self.upstream.allocate(request) }
+            .inspect_err(|_| self.counters.failed(request.label()))?;
+        if self
+            .counters
+            .try_allocated(new.label(), new.size())
+            .is_none()
+        {
+            self.note_slowly(new.addr(), new.size(), new.label());
         }
-        answer
+        Ok(new)
     }
 
     #[inline]
     unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
-        if self.itemised {
-            self.ledger
-                .remove(&self.counters, allocation.addr(), allocation.size());
-        } else {
-            self.counters
-                .freed(allocation.label(), allocation.size(), 1);
+        // SAFETY: the caller's duties are the same, either way.
+        unsafe {
+            match self
+                .counters
+                .try_freed(allocation.label(), allocation.size())
+            {
+                Some(()) => self.upstream.release(allocation, streams),
+                None => self.release_slowly(allocation, streams),
+            }
         }
-        // SAFETY: the caller's duties are the same.
-        unsafe { self.upstream.release(allocation, streams) }
     }
 
     fn transfer(&self) -> Option<&dyn Transfer> {

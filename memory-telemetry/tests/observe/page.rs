@@ -58,7 +58,7 @@ fn labels_titles_and_backtraces_stay_text() {
 
 #[test]
 fn the_page_stays_under_2_mib_however_many_blocks_there_are() {
-    for blocks in [3000, 6000, 100_000] {
+    for blocks in [4000, 6000, 100_000] {
         let mut snapshot = Snapshot::default();
         for i in 0..blocks {
             add_block(

@@ -54,9 +54,9 @@ proptest! {
         steps in prop::collection::vec((any::<bool>(), 0..100_usize, 0..23_u32, 1..4_usize), 1..150),
     ) {
         // Enough labels to outgrow the inline table.
-        let labels: Vec<_> = (0..100).map(|i| Label::new(&format!("model {i}"))).collect();
+        let labels: Vec<_> = (0..300).map(|i| Label::new(&format!("model {i}"))).collect();
         for memory in each_mode(HostBackend::new) {
-            let (mut live, mut all, mut each) = (Vec::<(Block, usize)>::new(), Usage::default(), [Usage::default(); 100]);
+            let (mut live, mut all, mut each) = (Vec::<(Block, usize)>::new(), Usage::default(), [Usage::default(); 300]);
             for &(is_free, pick, power, factor) in &steps {
                 if is_free && !live.is_empty() {
                     let (block, label) = live.swap_remove(pick % live.len());
@@ -65,7 +65,7 @@ proptest! {
                         usage.live_blocks -= 1;
                     }
                 } else {
-                    let (label, size) = (pick % 4 * 33, factor << power);
+                    let (label, size) = (pick % 4 * 99, factor << power);
                     live.push((memory.alloc_with(labelled(size, labels[label])).unwrap(), label));
                     for usage in [&mut all, &mut each[label]] {
                         usage.live_bytes += size as u64;

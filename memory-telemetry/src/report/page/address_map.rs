@@ -11,7 +11,9 @@ const ROWS: u32 = 10;
 const ROW_WIDTH: f64 = WIDTH - MARGIN;
 const ROW_PITCH: f64 = 22.0;
 const ROW_HEIGHT: f64 = 18.0;
-/// Narrower blocks are drawn together with their neighbours, which bounds the size of the page.
+/// With more blocks than this, those under `NARROWEST` are drawn together with their neighbours,
+/// which bounds the size of the page.
+const MOST_DRAWN_APART: usize = 4000;
 const NARROWEST: f64 = 3.0;
 
 /// One block, or several narrow ones. Positions are distances along the rows laid end to end.
@@ -28,6 +30,7 @@ pub(super) fn write(
     out: &mut dyn Write,
     blocks: &[LiveBlock],
     holders: &Holders<'_>,
+    moment: &str,
 ) -> io::Result<()> {
     let mut blocks: Vec<_> = blocks.iter().filter(|block| block.bytes > 0).collect();
     if blocks.is_empty() {
@@ -39,7 +42,7 @@ pub(super) fn write(
 
     write!(
         out,
-        "<h2>Address range <small>{} from {:#x}; blank is free",
+        "<h2>Address range{moment} <small>{} from {:#x}; blank is free",
         size(span),
         blocks[0].address
     )?;
@@ -100,6 +103,7 @@ fn lay_out(blocks: &[&LiveBlock]) -> (Vec<u64>, u64, u64) {
 }
 
 fn patches<'a>(blocks: &[&'a LiveBlock], offsets: &[u64], scale: f64) -> Vec<Patch<'a>> {
+    let is_crowded = blocks.len() > MOST_DRAWN_APART;
     let mut patches = Vec::<Patch<'_>>::new();
     for (&block, &offset) in blocks.iter().zip(offsets) {
         let (start, end) = (
@@ -107,7 +111,9 @@ fn patches<'a>(blocks: &[&'a LiveBlock], offsets: &[u64], scale: f64) -> Vec<Pat
             offset.saturating_add(block.bytes) as f64 * scale,
         );
         match patches.last_mut() {
-            Some(last) if start - last.start < NARROWEST && end - start < NARROWEST => {
+            Some(last)
+                if is_crowded && start - last.start < NARROWEST && end - start < NARROWEST =>
+            {
                 last.end = end;
                 last.blocks += 1;
                 last.bytes = last.bytes.saturating_add(block.bytes);

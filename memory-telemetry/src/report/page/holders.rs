@@ -84,7 +84,7 @@ impl<'a> Holders<'a> {
             .unwrap_or(COLOURS)
     }
 
-    pub(super) fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+    pub(super) fn write(&self, out: &mut dyn Write, moment: &str) -> io::Result<()> {
         if self.ranked.is_empty() {
             return Ok(());
         }
@@ -99,7 +99,7 @@ impl<'a> Holders<'a> {
         };
         writeln!(
             out,
-            "<h2>Largest holders</h2>\n<table>\n<tr><th>{heading}<th>Blocks<th>Live{peak}<th>Share<th>"
+            "<h2>Largest holders{moment}</h2>\n<table>\n<tr><th>{heading}<th>Blocks<th>Live{peak}<th>Share<th>"
         )?;
         let mut row = |rank: usize, name: &str, blocks: u64, bytes: u64, peak: Option<u64>| {
             let (colour, share) = (rank.min(COLOURS), 100.0 * bytes as f64 / total as f64);

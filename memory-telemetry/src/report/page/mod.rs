@@ -43,12 +43,17 @@ impl Snapshot {
         let holders = Holders::of(self);
         figures(out, self)?;
         chart::write(out, self)?;
-        address_map::write(out, &self.blocks, &holders)?;
-        holders.write(out)?;
+        let moment = if is_at_peak(self) { " at the peak" } else { "" };
+        address_map::write(out, &self.blocks, &holders, moment)?;
+        holders.write(out, moment)?;
         oldest_blocks(out, self)?;
         writeln!(out, "</body>\n</html>")?;
         out.flush()
     }
+}
+
+fn is_at_peak(snapshot: &Snapshot) -> bool {
+    snapshot.usage.live_bytes == snapshot.usage.peak_bytes
 }
 
 fn figures(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
@@ -70,22 +75,30 @@ fn figures(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
         figure("", "Peak reserved", &size(reserved), &exactly(reserved))?;
         if usage.peak_bytes > 0 {
             let ratio = format!("{:.3}", reserved as f64 / usage.peak_bytes as f64);
-            let spare = format!(
-                "{} more than live",
-                size(reserved.saturating_sub(usage.peak_bytes))
-            );
+            let spare = format!("{} more", size(reserved.saturating_sub(usage.peak_bytes)));
             figure("", "Reserved ÷ live", &ratio, &spare)?;
         }
     }
     if let Some(limit) = snapshot.limit_bytes {
         figure("", "Limit", &size(limit), &exactly(limit))?;
     }
-    figure(
-        "",
-        "At the snapshot",
-        &size(usage.live_bytes),
-        &format!("in {} blocks", count(usage.live_blocks)),
-    )?;
+    let blocks = count(usage.live_blocks);
+    if is_at_peak(snapshot) {
+        let mean = size(usage.live_bytes / usage.live_blocks.max(1));
+        figure(
+            "",
+            "Blocks at the peak",
+            &blocks,
+            &format!("{mean} on average"),
+        )?;
+    } else {
+        figure(
+            "",
+            "Live",
+            &size(usage.live_bytes),
+            &format!("in {blocks} blocks"),
+        )?;
+    }
     let class = if usage.failed_allocations > 0 {
         "bad"
     } else {
