@@ -6,9 +6,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use memory_core::Backend;
+use memory_cuda::CudaBackend;
 use memory_disk::DiskBackend;
 use memory_host::HostBackend;
 use memory_numa::NumaBackend;
+use memory_rocm::RocmBackend;
 use memory_telemetry::{MemoryBudget, MemoryResource};
 
 use crate::failure::Failure;
@@ -50,17 +52,16 @@ impl BackendName {
         let opened = match self {
             Self::Host => Ok(shared(HostBackend::new())),
             Self::Numa(node) => NumaBackend::on_node(node).map(shared),
+            Self::Gpu(Gpu::Cuda(ordinal)) => CudaBackend::device(ordinal).map(shared),
+            Self::Gpu(Gpu::Rocm(ordinal)) => RocmBackend::device(ordinal).map(shared),
+            Self::Pinned(Some(Gpu::Cuda(ordinal))) => CudaBackend::pinned(ordinal).map(shared),
+            Self::Pinned(Some(Gpu::Rocm(ordinal))) => RocmBackend::pinned(ordinal).map(shared),
             Self::Pinned(None) => {
                 return Err(Failure::input(
                     "a bare `pinned` needs a GPU tier above it; otherwise say pinned:cuda:N or pinned:rocm:N",
                 ));
             }
             Self::Disk => DiskBackend::new(folder(dir)).map(shared),
-            _ => {
-                return Err(Failure::input(format!(
-                    "cannot use {self}: it is not in this build"
-                )));
-            }
         };
         opened.map_err(|error| Failure::input(format!("cannot use {self}: {error}")))
     }
