@@ -8,10 +8,8 @@ use memory_os::{page_size, sysfs};
 pub(crate) fn resident_pages(addr: usize, size: usize) -> usize {
     let mut pages = vec![0_u8; size.div_ceil(page_size())];
     // SAFETY: the vector has one byte for each page.
-    assert_eq!(
-        unsafe { libc::mincore(addr as _, size, pages.as_mut_ptr()) },
-        0
-    );
+    let result = unsafe { libc::mincore(addr as _, size, pages.as_mut_ptr()) };
+    assert_eq!(result, 0);
     pages.iter().filter(|&page| page & 1 == 1).count()
 }
 

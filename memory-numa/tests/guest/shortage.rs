@@ -228,3 +228,14 @@ fn guest_virtual_memory_works_where_overcommit_is_forbidden() {
     );
     assert_refused(vast, OUT_OF_MEMORY, "commit");
 }
+
+#[test]
+#[ignore = "needs the NUMA guest"]
+fn guest_reserved_huge_pages_conform() {
+    const POOL: &str = "/sys/devices/system/node/node3/hugepages/hugepages-2048kB/nr_hugepages";
+    std::env::var("MEMORY_GUEST").expect("this is the guest");
+    fs::write(POOL, "48").unwrap();
+    let report = memory_core::conformance::check(required(Placement::Node(3), PageType::Huge2MB));
+    fs::write(POOL, "0").unwrap();
+    assert!(report.unwrap().passed().contains(&"virtual memory"));
+}
