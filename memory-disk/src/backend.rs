@@ -161,6 +161,10 @@ unsafe impl VirtualMemory for DiskBackend {
 
     unsafe fn reserve(&self, request: &Request<'_>) -> Result<Allocation> {
         let range = self.take("reserve", request)?;
+        // A pool that is refused here asks for less. One that is refused at `commit` is stuck.
+        (self.file().check_reach(range.end))
+            .inspect_err(|_| self.give_back(range.clone()))
+            .map_err(|error| error.with_requested(request.size()))?;
         Ok(Allocation::new(range.start, request).with_granted(self.granted()))
     }
 

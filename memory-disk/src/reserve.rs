@@ -87,6 +87,16 @@ impl DiskFile {
             .with_limit("the file size limit", limit))
     }
 
+    /// Checks that the process and the file system would let the file grow to `end` bytes.
+    pub(crate) fn check_reach(&self, end: usize) -> Result<()> {
+        self.check_size_limit("reserve", end)?;
+        // A seek past the largest file is refused, and nothing here uses the position.
+        match lseek(self.handle(), end as _, Whence::SeekSet) {
+            Err(Errno::EINVAL) => Err(self.error("reserve", &Errno::EFBIG.into())),
+            _ => Ok(()),
+        }
+    }
+
     fn claim_space(
         &self,
         range: Range<usize>,

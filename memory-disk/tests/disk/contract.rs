@@ -57,6 +57,22 @@ fn only_committed_pages_take_disk_space() {
 }
 
 #[test]
+fn the_last_page_of_the_largest_reservation_can_be_committed() {
+    let disk = disk(&folder(), DiskOptions::new());
+    let pages = disk.virtual_memory().unwrap();
+    let page = pages.page_size();
+    // SAFETY: whole pages of one reservation, committed once and decommitted once.
+    unsafe {
+        let mut requests = (30..62).rev().map(|bits| Request::new(1 << bits));
+        let range = requests.find_map(|it| pages.reserve(&it).ok()).unwrap();
+        let last = range.addr() + range.size() - page;
+        let _ = pages.commit(last, &Request::new(page)).unwrap();
+        pages.decommit(last, page);
+        pages.unreserve(range);
+    }
+}
+
+#[test]
 fn a_missing_folder_is_named_in_the_error() {
     let missing = folder().path().join("absent");
     let error = DiskBackend::new(&missing).unwrap_err();
