@@ -1,0 +1,225 @@
+//! The real transport, through `nixl-sys`.
+#![allow(unsafe_code)]
+
+mod links;
+mod notification;
+mod peer;
+mod poller;
+mod table;
+mod transfer;
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex};
+use std::{fmt, process};
+
+use memory_core::{Error, ErrorKind, NixlDescriptor, Operation, Region, RegionMut, Result};
+use nixl_sys::{AgentConfig, NixlError, ThreadSync};
+
+pub use notification::Notification;
+pub use peer::Peer;
+
+use crate::NixlRegistrar;
+use links::Links;
+use poller::Poller;
+use table::Table;
+use transfer::Batch;
+
+/// One end of NIXL transfers. Clones share it.
+///
+/// ```no_run
+/// use memory_nixl::prelude::*;
+/// use memory_nixl::{NixlAgent, NixlRegistered};
+/// # let (metadata, theirs): (Vec<u8>, memory_core::NixlDescriptor) = unimplemented!();
+///
+/// let agent = NixlAgent::new("decode")?;
+/// let buffer = NixlRegistered::new(vec![0u8; theirs.size], agent.clone())?;
+/// // SAFETY: the metadata came from the other process's agent.
+/// let prefill = unsafe { agent.connect(&metadata) }?;
+/// let reading = prefill.read(vec![(theirs, buffer)], Some(b"taken"));
+/// let pairs = reading.wait(std::time::Duration::from_secs(5))?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct NixlAgent(Arc<Shared>);
+
+struct Shared {
+    raw: ManuallyDrop<nixl_sys::Agent>,
+    name: String,
+    table: Table,
+    links: Links,
+    inbox: Mutex<VecDeque<Notification>>,
+    poller: Arc<Poller>,
+    process: u32,
+}
+
+fn error(kind: ErrorKind, operation: &'static str, detail: impl Into<String>) -> Error {
+    Error::new(kind, operation, detail).with_backend("nixl")
+}
+
+fn failure(operation: &'static str, subject: impl fmt::Display, cause: &NixlError) -> Error {
+    let kind = match cause {
+        NixlError::InvalidParam | NixlError::StringConversionError(_) => ErrorKind::InvalidInput,
+        NixlError::NotFound => ErrorKind::Unavailable,
+        _ => ErrorKind::Device,
+    };
+    error(kind, operation, format!("{subject}: {cause}"))
+}
+
+impl NixlAgent {
+    /// An agent with the plugins `UCX`, for peers, and `POSIX`, for files. No other agent that it
+    /// meets may have the same name.
+    ///
+    /// Fails with [`ErrorKind::Unavailable`] if the NIXL library or a plugin is missing.
+    pub fn new(name: &str) -> Result<Self> {
+        Self::with_plugins(name, &["UCX", "POSIX"])
+    }
+
+    /// An agent with these plugins, each with its default parameters.
+    pub fn with_plugins(name: &str, plugins: &[&str]) -> Result<Self> {
+        const CREATE: &str = "make an agent";
+        // Without the library any other call would abort the process.
+        if nixl_sys::is_stub() {
+            let detail = "libnixl_capi.so cannot be loaded; install NIXL, or add its folder to \
+                          LD_LIBRARY_PATH";
+            return Err(error(ErrorKind::Unavailable, CREATE, detail));
+        }
+        if name.is_empty() {
+            return Err(error(ErrorKind::InvalidInput, CREATE, "the name is empty"));
+        }
+        let config = AgentConfig {
+            thread_sync: ThreadSync::Strict,
+            // UCX's thread wakes on events. With the default of zero it would spin between them.
+            pthr_delay_us: 100_000,
+            ..AgentConfig::default()
+        };
+        let raw = nixl_sys::Agent::new_configured(name, &config)
+            .map_err(|cause| failure(CREATE, name, &cause))?;
+        for plugin in plugins {
+            raw.get_plugin_params(plugin)
+                .and_then(|(_, defaults)| raw.create_backend(plugin, &defaults))
+                .map_err(|cause| {
+                    let detail = format!("the plugin {plugin} is missing or cannot start: {cause}");
+                    error(ErrorKind::Unavailable, CREATE, detail)
+                })?;
+        }
+        // SAFETY: nothing else has the agent, so only `metadata` can open it to peers.
+        Ok(unsafe { Self::adopt(raw) })
+    }
+
+    /// Uses an agent that the application has made, with the plugins that it has. The local side
+    /// of a transfer must still be registered through this crate.
+    ///
+    /// # Safety
+    ///
+    /// The agent can reach all that is registered from now on. Whatever the application does with
+    /// it, publishing its metadata above all, must keep the duties of [`metadata`](Self::metadata).
+    pub unsafe fn adopt(agent: nixl_sys::Agent) -> Self {
+        Self(Arc::new(Shared {
+            name: agent.name(),
+            raw: ManuallyDrop::new(agent),
+            table: Table::default(),
+            links: Links::default(),
+            inbox: Mutex::default(),
+            poller: Arc::default(),
+            process: process::id(),
+        }))
+    }
+
+    /// The name by which peers know it.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// What a peer needs in order to [`connect`](Self::connect), in NIXL's own format. It covers
+    /// the memory registered so far: send it again after a pool has grown.
+    ///
+    /// # Safety
+    ///
+    /// Whoever has these bytes can read and write all that memory at any time. The caller arranges
+    /// with every peer, usually through notifications, that it touches a range only while this
+    /// process keeps that buffer allocated and registered, writes it only while nothing here reads
+    /// or writes it, and reads it only while nothing here writes it.
+    pub unsafe fn metadata(&self) -> Result<Vec<u8>> {
+        const DESCRIBE: &str = "describe the agent";
+        let metadata = self.0.raw(DESCRIBE)?.get_local_md();
+        metadata.map_err(|cause| failure(DESCRIBE, self.name(), &cause))
+    }
+
+    /// Learns of a peer and its registered memory. Newer metadata of the same peer adds to it.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are the unchanged metadata of an agent that is trusted: the transports follow
+    /// the addresses and lengths in them unchecked.
+    pub unsafe fn connect(&self, metadata: &[u8]) -> Result<Peer> {
+        let name = self.0.raw("connect")?.load_remote_md(metadata);
+        let name = name.map_err(|cause| failure("connect", "the peer's metadata", &cause))?;
+        // Transfers with a lost peer of this name may still be ending, and it goes when they have.
+        self.use_peer("connect", &name)?;
+        Ok(Peer::new(self.clone(), name))
+    }
+
+    /// Copies the first region of each pair to the second, both registered here: to a file, from a
+    /// file, or within memory. It fails as [`Peer::write`] does.
+    ///
+    /// NIXL has no bounce buffers, so a file with direct I/O takes only aligned copies.
+    pub fn start_batch<S, D>(&self, pairs: Vec<(S, D)>) -> Operation<Vec<(S, D)>>
+    where
+        S: Region + 'static,
+        D: RegionMut + 'static,
+    {
+        Operation::start(pairs, |pairs| {
+            let mut batch = Batch::new(self, self.name());
+            let added = (pairs.iter_mut())
+                .try_for_each(|(src, dst)| batch.add_copy(S::span(src), dst.span_mut()));
+            // SAFETY: the operation holds the regions in place until the fence has stopped.
+            unsafe { batch.start(added, None) }
+        })
+    }
+}
+
+impl Shared {
+    /// A forked child has the agent's memory and sockets, but none of its threads.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    fn raw(&self, operation: &'static str) -> Result<&nixl_sys::Agent> {
+        if self.is_inherited() {
+            let detail = "the agent belongs to the process that this one was forked from";
+            return Err(error(ErrorKind::Unavailable, operation, detail));
+        }
+        Ok(&self.raw)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            std::mem::forget(std::mem::take(&mut self.table));
+        } else {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.raw) };
+        }
+    }
+}
+
+// SAFETY: transfers own their regions, and peers get in only through `metadata` or `adopt`. The
+// table refuses to deregister a range while a transfer may be using it.
+unsafe impl NixlRegistrar for NixlAgent {
+    unsafe fn register(&self, range: &NixlDescriptor) -> Result<()> {
+        self.0.table.register(self.0.raw("register")?, range)
+    }
+
+    unsafe fn deregister(&self, range: &NixlDescriptor) -> Result<()> {
+        self.0.raw("deregister")?;
+        self.0.table.deregister(range)
+    }
+}
+
+impl fmt::Debug for NixlAgent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "NixlAgent({:?})", self.name())
+    }
+}

@@ -1,0 +1,6 @@
+//! The real agent, between processes on loopback. `cargo xtask test-nixl` provides the library.
+#![allow(unsafe_code)]
+
+mod failures;
+mod partner;
+mod transfers;
