@@ -1,0 +1,14 @@
+//! Pools and tiers that share a budget.
+#![cfg(all(feature = "telemetry", not(loom)))]
+
+mod pools;
+
+use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
+
+const MIB: usize = 1 << 20;
+
+/// With a stated capacity, so that a busy machine cannot be what refuses a request.
+fn budget(limit: usize) -> Budget {
+    let host = MemoryResource::host().with_capacity(u64::MAX, None);
+    Budget::named("test", &host, MemoryBudget::Bytes(limit as u64)).unwrap()
+}
