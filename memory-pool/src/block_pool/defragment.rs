@@ -3,22 +3,20 @@
 
 use std::mem;
 
-use memory_core::{MemoryDescriptor, Move, Region, RegionExt, Result, copy_batch};
+use memory_core::Result;
 
 use super::records::State;
 use super::seat::Seat;
 use super::shared::Shared;
+use super::staging::copy_through_heap;
 use super::table::{Table, Ticket};
-
-/// The host memory through which blocks pass on a backend that cannot copy to itself.
-const STAGING: usize = 4 << 20;
 
 /// The caller keeps the pool open.
 pub(super) fn run(pool: &Shared) -> Result<usize> {
     let turn = pool.turn();
     drop(pool.collect_idle(&turn));
     let mut pairs = claim(&mut pool.table.lock());
-    let outcome = copy_all(&mut pairs);
+    let outcome = copy_through_heap(&mut pairs);
     let mut table = pool.table.lock();
     for (block, hole) in &pairs {
         let (mut block, mut hole) = (block.ticket(), hole.ticket());
@@ -79,20 +77,4 @@ fn claim(table: &mut Table) -> Vec<(Seat, Seat)> {
         seats
     };
     leaving.into_iter().zip(holes).map(pair).collect()
-}
-
-fn copy_all(pairs: &mut [(Seat, Seat)]) -> Result<()> {
-    let size = match pairs.first() {
-        Some((src, dst)) if !Move::new(src.span(), dst.span()).has_route() => src.size(),
-        _ => return copy_batch(pairs),
-    };
-    let mut staging = vec![0u8; size.min(STAGING)];
-    for (src, dst) in pairs {
-        for offset in (0..size).step_by(STAGING) {
-            let piece = &mut staging[..STAGING.min(size - offset)];
-            src.read_at(offset, piece)?;
-            dst.write_at(offset, piece)?;
-        }
-    }
-    Ok(())
 }

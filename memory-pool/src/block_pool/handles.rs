@@ -10,7 +10,6 @@ use memory_core::{
 };
 
 use super::seat::Seat;
-use super::table::Table;
 
 /// Names one allocation of one block. It owns nothing, and once that block is freed the pool
 /// refuses it, even if the id has a new owner.
@@ -84,7 +83,10 @@ impl Drop for PoolBlock {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: this is the seat's last use, and `release` holds the block behind its streams.
-        unsafe { self.0.give_up(Table::release) }
+        unsafe {
+            self.0
+                .give_up(|table, ticket, streams| table.release(ticket, streams));
+        }
     }
 }
 

@@ -89,22 +89,20 @@ impl TensorBlockPool {
     }
 
     /// Allocates one block, whose bytes are initialised but unspecified.
-    #[inline]
+    // Inlined, the handle is built in registers rather than copied out of a `Result` in memory.
+    #[inline(always)]
     pub fn allocate(&self, owner: impl Into<Label>) -> Result<PoolBlock> {
         let owner = owner.into();
-        let mut table = self.shared.table.lock();
-        let Some(ticket) = table.free.pop() else {
+        loop {
+            let mut table = self.shared.table.lock();
+            if let Some(ticket) = table.free.pop() {
+                table.note_taken(ticket, State::Pinned, owner);
+                // SAFETY: the ticket has just left the idle blocks, and is counted as taken.
+                return Ok(PoolBlock(unsafe { Seat::new(&table, ticket) }));
+            }
             drop(table);
-            return self.allocate_when_short(owner);
-        };
-        table.note_taken(ticket, State::Pinned, owner);
-        // SAFETY: the ticket has just left the idle blocks, and the table counts it as taken.
-        Ok(PoolBlock(unsafe { Seat::new(&table, ticket) }))
-    }
-
-    #[cold]
-    fn allocate_when_short(&self, owner: Label) -> Result<PoolBlock> {
-        Ok(self.allocate_many(owner, 1)?.remove(0))
+            self.shared.make_room_for_one()?;
+        }
     }
 
     /// Allocates `count` blocks, or none.

@@ -48,7 +48,7 @@ impl Record {
 const JOURNAL: usize = 64;
 
 /// Records by id. Writes collect in a short journal: in a large pool each one misses the cache,
-/// and the next atomic operation would wait for it, whereas the misses of a batch overlap.
+/// and the next atomic operation would wait for it, whereas a prefetch runs in the background.
 pub(super) struct Records {
     by_id: Vec<Record>,
     journal: [(u32, Record); JOURNAL],
@@ -77,6 +77,7 @@ impl Records {
         }
         self.journal[self.pending % JOURNAL] = (id, record);
         self.pending += 1;
+        prefetch(self.by_id.as_ptr().wrapping_add(id as usize));
     }
 
     /// Every record, up to date.
@@ -94,6 +95,17 @@ impl Records {
         make_room(&mut self.by_id, ids)?;
         self.by_id.resize(ids, Self::UNUSED);
         Ok(())
+    }
+}
+
+#[inline]
+#[allow(unsafe_code)]
+fn prefetch(_record: *const Record) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch cannot fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_record.cast());
     }
 }
 

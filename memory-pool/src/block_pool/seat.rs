@@ -102,11 +102,26 @@ impl Seat {
     /// `self` is not used again, and `settle` keeps the block from reuse ahead of the streams.
     #[inline]
     pub(super) unsafe fn give_up(&mut self, settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
+        if self.streams.is_empty() {
+            self.settle(&[], settle);
+        } else {
+            self.settle_behind_streams(settle);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn settle_behind_streams(&mut self, settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
         // Dropped after the lock is, since a stream's destructor calls its driver.
-        let streams = (!self.streams.is_empty()).then(|| self.streams.take());
+        let streams = self.streams.take();
+        self.settle(&streams, settle);
+    }
+
+    #[inline(always)]
+    fn settle(&self, streams: &[Stream], settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
         let ticket = self.ticket();
         if let Some(mut table) = self.pool().lock_to_drop() {
-            settle(&mut table, ticket, streams.as_deref().unwrap_or_default());
+            settle(&mut table, ticket, streams);
             unlock(table);
         }
     }

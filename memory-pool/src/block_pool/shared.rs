@@ -92,6 +92,11 @@ impl Shared {
         Ok(handles)
     }
 
+    #[cold]
+    pub(super) fn make_room_for_one(self: &Arc<Self>) -> Result<()> {
+        self.make_room(1, None, &mut || self.table.lock().free.is_empty().into())
+    }
+
     /// Polls fences, grows, and waits, in that order, until `attempt` misses no block.
     #[cold]
     fn make_room(
@@ -221,9 +226,12 @@ impl Shared {
     /// that it does not have, so there the block is leaked rather than waited for.
     #[inline]
     pub(super) fn lock_to_drop(&self) -> Option<Guard<'_, Table>> {
-        self.table
-            .try_lock()
-            .or_else(|| (!self.born.is_inherited()).then(|| self.table.lock()))
+        self.table.try_lock().or_else(|| self.wait_to_drop())
+    }
+
+    #[cold]
+    fn wait_to_drop(&self) -> Option<Guard<'_, Table>> {
+        (!self.born.is_inherited()).then(|| self.table.lock())
     }
 
     #[cold]
@@ -270,12 +278,17 @@ impl Reclaim for Shared {
 /// Unlocks the table, and gives all the memory back if nothing can reach it any more. The pool
 /// may be gone afterwards, unless the caller owns a reference to it.
 #[inline]
-pub(super) fn unlock(mut table: Guard<'_, Table>) {
+pub(super) fn unlock(table: Guard<'_, Table>) {
     if table.is_abandoned() && !table.busy {
-        let remains = Remains::take(&mut table);
-        drop(table);
-        remains.give_back();
+        dismantle(table);
     }
+}
+
+#[cold]
+fn dismantle(mut table: Guard<'_, Table>) {
+    let remains = Remains::take(&mut table);
+    drop(table);
+    remains.give_back();
 }
 
 /// The memory of an abandoned pool, and the streams that may still be using it.
@@ -286,7 +299,6 @@ struct Remains {
 }
 
 impl Remains {
-    #[cold]
     fn take(table: &mut Table) -> Self {
         table.busy = true;
         let waiting = table.waiting.0.iter().map(|batch| &batch.streams);
@@ -300,7 +312,6 @@ impl Remains {
         Self { chunks, streams }
     }
 
-    #[cold]
     fn give_back(self) {
         let held_back = |chunk: &Arc<Chunk>| {
             let block = chunk.extent.block.as_ref();

@@ -104,7 +104,7 @@ impl Table {
     }
 
     /// Frees a pinned block on which `streams` may have work queued.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, mut ticket: Ticket, streams: &[Stream]) {
         self.taken -= 1;
         ticket.generation += 1;
