@@ -4,6 +4,8 @@ mod access;
 mod descriptor;
 mod dtype;
 mod layout;
+#[cfg(test)]
+mod tests;
 mod view;
 
 pub use descriptor::TensorDescriptor;

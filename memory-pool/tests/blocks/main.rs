@@ -1,0 +1,17 @@
+//! The block pool, and handing memory to other libraries.
+
+#[cfg(feature = "allocator-api2")]
+mod collections;
+mod dlpack;
+mod faults;
+mod gather;
+#[cfg(feature = "bytes")]
+mod into_bytes;
+#[cfg(all(feature = "host", feature = "numa", feature = "disk"))]
+mod mem_type;
+mod model;
+mod ownership;
+mod rig;
+mod sizing;
+mod streams;
+mod threads;
