@@ -8,6 +8,7 @@ mod shell;
 mod sim;
 mod test;
 mod test_abi;
+mod test_dlpack;
 mod test_gpu;
 mod test_install;
 mod test_nixl;
@@ -37,6 +38,8 @@ enum Task {
     TestNuma(test_numa::Args),
     /// Transfer between two processes through real NIXL
     TestNixl,
+    /// Exchange tensors with NumPy through DLPack, and check our layouts against dlpack.h
+    TestDlpack,
     /// Use the crates from outside the checkout
     TestInstall,
     /// Measure this library beside its peers
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Task::TestAbi => test_abi::run(),
         Task::TestNuma(args) => test_numa::run(&args),
         Task::TestNixl => test_nixl::run(),
+        Task::TestDlpack => test_dlpack::run(),
         Task::TestInstall => test_install::run(),
         Task::Bench(args) => bench::run(&args),
     };

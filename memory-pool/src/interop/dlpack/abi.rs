@@ -54,9 +54,9 @@ pub(super) struct DLDevice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub(super) struct DLDataType {
-    code: u8,
-    bits: u8,
-    lanes: u16,
+    pub(super) code: u8,
+    pub(super) bits: u8,
+    pub(super) lanes: u16,
 }
 
 impl DLDataType {
