@@ -63,7 +63,7 @@ pub(super) fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> 
     let ticks = (first.at.div_ceil(time_step)..=last.at / time_step).map(|tick| tick * time_step);
     for at in ticks.filter(|&at| x(at) < WIDTH - 40.0) {
         let text = match timeline.unit() {
-            TimeUnit::Events => format!("{} events", count(at)),
+            TimeUnit::Events => format!("event {}", count(at)),
             TimeUnit::Milliseconds => format!("{} s", at as f64 / 1000.0),
         };
         writeln!(

@@ -53,7 +53,7 @@ impl Observation {
                 seen.addresses.push(slot.as_ref().map(Block::addr));
             }
             let reserved = with_history.then(|| pool.stats().reserved_bytes as u64);
-            seen.timeline.record(position as u64, live, reserved);
+            seen.timeline.record(position as u64 + 1, live, reserved);
             if live > seen.peak_live_bytes {
                 (
                     seen.peak_live_bytes,
