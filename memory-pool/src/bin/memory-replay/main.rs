@@ -3,6 +3,7 @@
 mod alloc;
 mod backends;
 mod failure;
+mod kv;
 mod lines;
 mod outcome;
 mod progress;
@@ -34,12 +35,15 @@ struct Cli {
 enum Command {
     /// Replay a trace of allocations through the pool
     Alloc(alloc::Args),
+    /// Run an LLM key-value cache on the tiers
+    Kv(kv::Args),
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match &cli.command {
         Command::Alloc(args) => alloc::run(args),
+        Command::Kv(args) => kv::run(args),
     };
     match outcome.and_then(|outcome| outcome.print(cli.json)) {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,52 @@
+//! Requests as lists of blocks, and a seeded workload for when there is no trace.
+
+use std::ops::Range;
+
+use super::pattern::scramble;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Workload {
+    /// The block of every access. Blocks are numbered in the order of their first access.
+    pub(super) accesses: Vec<u32>,
+    /// Where each request ends in `accesses`.
+    pub(super) ends: Vec<usize>,
+    pub(super) blocks: usize,
+}
+
+impl Workload {
+    pub(super) fn request(&self, index: usize) -> Option<Range<usize>> {
+        let end = *self.ends.get(index)?;
+        Some(index.checked_sub(1).map_or(0, |last| self.ends[last])..end)
+    }
+
+    /// Conversations that begin with one system prompt and grow turn by turn. A turn reads all of
+    /// its conversation so far, and recent conversations are the likeliest to go on.
+    pub(super) fn generated() -> Self {
+        const REQUESTS: usize = 3000;
+        const PROMPT: u32 = 2;
+        const LONGEST: usize = 48;
+        let mut draws = (0..).map(scramble);
+        let mut below = |bound: usize| draws.next().unwrap_or(0) as usize / 256 % bound;
+        let mut workload = Self::default();
+        let mut conversations: Vec<Vec<u32>> = Vec::new();
+        let mut blocks = PROMPT;
+        for _ in 0..REQUESTS {
+            let reach = 1 << below(11);
+            let resumed = conversations.len().checked_sub(1 + below(reach));
+            let mut turn = match resumed {
+                Some(index) if below(2) == 0 && conversations[index].len() < LONGEST => {
+                    conversations.remove(index)
+                }
+                _ => (0..PROMPT).collect(),
+            };
+            let first = blocks;
+            blocks += 1 + below(12) as u32;
+            turn.extend(first..blocks);
+            workload.accesses.extend(&turn);
+            workload.ends.push(workload.accesses.len());
+            conversations.push(turn);
+        }
+        workload.blocks = blocks as usize;
+        workload
+    }
+}

@@ -1,0 +1,280 @@
+//! The calls that wait: allocating, pinning and prefetching.
+
+use std::time::Duration;
+
+use memory_core::{Block, Deadline, Error, ErrorKind, Request, Result};
+
+use super::{Engine, Locked, still_copying};
+use crate::tiers::options::TierSet;
+use crate::tiers::state::{Id, Mode, Obstacle, Room, Ticket};
+use crate::tiers::{PinOptions, Retention};
+
+/// How often a stuck caller tries again at once with backends that refused or failed.
+const RETRIES: u32 = 2;
+/// How often it does so after that, for a backend tells nobody when it has recovered.
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
+
+/// One caller's wait for room.
+struct Wait<'a> {
+    locked: Locked<'a>,
+    operation: &'static str,
+    accepted: TierSet,
+    deadline: Option<Deadline>,
+    ticket: Ticket,
+    retries: u32,
+}
+
+impl<'a> Wait<'a> {
+    fn new(
+        engine: &'a Engine,
+        operation: &'static str,
+        accepted: TierSet,
+        deadline: Option<Deadline>,
+    ) -> Result<Self> {
+        let mut locked = engine.lock()?;
+        locked.review_restrictions();
+        Ok(Self {
+            locked,
+            operation,
+            accepted,
+            deadline,
+            ticket: Ticket::default(),
+            retries: 0,
+        })
+    }
+
+    /// Waits a step for work that is under way.
+    fn for_copies(&mut self) -> Result<()> {
+        let deadline = self.deadline.unwrap_or(Deadline::NEVER);
+        if self.locked.do_chores() || self.locked.sleep(deadline) {
+            Ok(())
+        } else {
+            Err(still_copying(self.operation))
+        }
+    }
+
+    /// Waits a step for the room that the ticket asks for, and helps where no copy is needed.
+    fn for_room(&mut self, bytes: usize) -> Result<()> {
+        self.locked.evict_in_place();
+        if !self.locked.is_pending(&self.ticket) {
+            return Ok(());
+        }
+        self.for_copies().map_err(|late| {
+            let cause = self.locked.no_room(self.operation, self.accepted, bytes);
+            late.with_context(format_args!("waiting for room ({cause})"))
+        })
+    }
+
+    /// Whether it is worth another try straight away, though the caller is stuck.
+    fn retry(&mut self) -> bool {
+        let retry = self.retries < RETRIES && self.locked.is_restricted();
+        if retry {
+            self.retries += 1;
+            self.locked.lift_restrictions();
+        }
+        retry
+    }
+
+    /// Waits for another holder to let go of something since `releases` was read, or fails with
+    /// `error` if there is no time.
+    fn for_holders(&mut self, releases: u64, error: Error) -> Result<()> {
+        let Some(deadline) = self.deadline.filter(|deadline| !deadline.has_passed()) else {
+            return Err(error);
+        };
+        let pause = deadline.min(RETRY_PAUSE.into());
+        while self.locked.releases == releases
+            && (self.locked.do_chores() || self.locked.sleep(pause))
+        {}
+        if deadline.has_passed() {
+            return Err(error);
+        }
+        if self.locked.is_restricted() && pause.has_passed() {
+            self.locked.lift_restrictions();
+        }
+        Ok(())
+    }
+
+    /// The error of a caller that is stuck: `Err` if no wait could help.
+    fn no_room(&self, bytes: usize) -> Result<Error> {
+        let error = self.locked.no_room(self.operation, self.accepted, bytes);
+        if self.locked.could_hold(self.accepted, bytes) {
+            Ok(error)
+        } else {
+            Err(error)
+        }
+    }
+
+    fn claim(&mut self, ids: &[Id], mode: Mode) -> Result<()> {
+        loop {
+            match self.locked.claim(ids, mode, self.accepted) {
+                Ok(()) => return Ok(()),
+                Err(Obstacle::Moving) => self.for_copies()?,
+                Err(Obstacle::Discarded) => {
+                    let detail = "the buffer was dropped to make room";
+                    return Err(Error::new(ErrorKind::Discarded, self.operation, detail));
+                }
+                Err(Obstacle::Pinned(how)) => {
+                    let detail = format!("the buffer is pinned {how}");
+                    let error = Error::new(ErrorKind::TimedOut, self.operation, detail);
+                    self.for_holders(self.locked.releases, error)?;
+                }
+            }
+        }
+    }
+
+    /// Queues fetches of all of `ids`, or of none.
+    fn fetch(&mut self, ids: &[Id]) -> (Room, usize) {
+        let sizes: Vec<_> = ids.iter().map(|&id| self.locked.stored_size(id)).collect();
+        let room = self
+            .locked
+            .reserve(&mut self.ticket, self.accepted, &sizes, 0);
+        if let Room::Got(tier) = room {
+            ids.iter().for_each(|&id| self.locked.queue_fetch(id, tier));
+        }
+        (room, sizes.into_iter().fold(0, usize::saturating_add))
+    }
+
+    /// Brings claimed buffers to accepted tiers. Gives `Some` error if it is stuck for now.
+    fn gather(&mut self, engine: &Engine, ids: &[Id]) -> Result<Option<Error>> {
+        loop {
+            let (locked, accepted) = (&mut self.locked, self.accepted);
+            if let Some(error) = ids.iter().find_map(|&id| locked.take_failure(id)) {
+                return Err(error);
+            }
+            let mut missing = Vec::new();
+            missing.extend(ids.iter().filter(|&&id| locked.needs_fetch(id, accepted)));
+            if missing.is_empty() {
+                locked.withdraw(&mut self.ticket);
+                if !ids.iter().any(|&id| locked.is_moving(id)) {
+                    return Ok(None);
+                }
+                self.for_copies()?;
+                continue;
+            }
+            match self.fetch(&missing) {
+                // A caller that would wait for any length of time saves two thread switches.
+                (Room::Got(_), _) if self.deadline.is_none_or(|it| it == Deadline::NEVER) => {
+                    if let Some(job) = self.locked.next_fetch() {
+                        engine.run(&mut self.locked, job);
+                    }
+                }
+                (Room::Got(_), _) => {}
+                (Room::Pending, bytes) => self.for_room(bytes)?,
+                (Room::Stuck, _) if self.retry() => {}
+                (Room::Stuck, _) => {
+                    let sizes = ids.iter().map(|&id| self.locked.stored_size(id));
+                    return self.no_room(sizes.fold(0, usize::saturating_add)).map(Some);
+                }
+            }
+        }
+    }
+
+    fn finish(mut self) -> Locked<'a> {
+        self.locked.withdraw(&mut self.ticket);
+        self.locked
+    }
+}
+
+impl Engine {
+    /// A new buffer with a writer's claim, its tier and its block.
+    pub(in crate::tiers) fn allocate(
+        &self,
+        size: usize,
+        retention: Retention,
+        options: &PinOptions,
+    ) -> Result<(Id, usize, Block)> {
+        Request::new(size).check()?;
+        let mut wait = Wait::new(self, "allocate", self.accepted(options)?, options.deadline)?;
+        let result = self.allocate_in(&mut wait, self.padded(size), retention);
+        drop(wait.finish());
+        result
+    }
+
+    fn allocate_in(
+        &self,
+        wait: &mut Wait<'_>,
+        stored: usize,
+        retention: Retention,
+    ) -> Result<(Id, usize, Block)> {
+        let kept = retention == Retention::Kept;
+        loop {
+            match wait
+                .locked
+                .admit(&mut wait.ticket, wait.accepted, stored, kept)
+            {
+                Room::Got(tier) => {
+                    let locked = &mut wait.locked;
+                    let id = locked.begin_buffer(tier, stored, retention);
+                    match locked.unlocked(|| self.new_block(tier, stored, false)) {
+                        Ok(block) => {
+                            locked.complete_buffer(id, tier);
+                            return Ok((id, tier, block));
+                        }
+                        Err(error) => {
+                            locked.abandon_buffer(id, tier);
+                            if error.kind() != ErrorKind::OutOfMemory {
+                                return Err(error);
+                            }
+                            locked.note_refusal(tier, error);
+                        }
+                    }
+                }
+                Room::Pending => wait.for_room(stored)?,
+                Room::Stuck if wait.retry() => {}
+                Room::Stuck => wait.for_holders(wait.locked.releases, wait.no_room(stored)?)?,
+            }
+        }
+    }
+
+    /// Claims the distinct buffers `ids`, all or none, and returns when they rest in `accepted`
+    /// tiers, with the lock still held.
+    pub(in crate::tiers) fn pin(
+        &self,
+        ids: &[Id],
+        mode: Mode,
+        accepted: TierSet,
+        deadline: Option<Deadline>,
+    ) -> Result<Locked<'_>> {
+        let mut wait = Wait::new(self, "pin", accepted, deadline)?;
+        loop {
+            wait.claim(ids, mode)?;
+            let gathered = wait.gather(self, ids);
+            if matches!(gathered, Ok(None)) {
+                return Ok(wait.finish());
+            }
+            // Two sets that each held a part while they waited could wait for each other.
+            wait.locked.withdraw(&mut wait.ticket);
+            ids.iter().for_each(|&id| wait.locked.unclaim(id));
+            if let Some(stuck) = gathered? {
+                wait.for_holders(wait.locked.releases, stuck)?;
+            }
+        }
+    }
+
+    /// Starts fetching the distinct buffers `ids`, and returns how many.
+    pub(in crate::tiers) fn prefetch(&self, ids: &[Id], options: &PinOptions) -> Result<usize> {
+        let mut wait = Wait::new(self, "prefetch", self.accepted(options)?, options.deadline)?;
+        // What is there already must not be what makes room for the rest.
+        ids.iter().for_each(|&id| wait.locked.touch(id));
+        let started = loop {
+            let mut allowance = wait.locked.prefetch_allowance(wait.accepted);
+            let mut missing = Vec::new();
+            for &id in ids {
+                let Some(left) = allowance.checked_sub(wait.locked.stored_size(id)) else {
+                    break;
+                };
+                allowance = left;
+                if wait.locked.wants_prefetch(id, wait.accepted) {
+                    missing.push(id);
+                }
+            }
+            match wait.fetch(&missing) {
+                (Room::Got(_), _) => break missing.len(),
+                (Room::Pending, bytes) if wait.for_room(bytes).is_ok() => {}
+                _ => break 0,
+            }
+        };
+        drop(wait.finish());
+        Ok(started)
+    }
+}

@@ -1,0 +1,173 @@
+//! The lock on the state. Letting go of it does the chores and wakes whoever is due, so no change
+//! to the state can forget to.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+use std::time::{Duration, Instant};
+
+use memory_core::Deadline;
+
+use super::{Engine, MutexGuard, Shared, shielded};
+use crate::tiers::state::State;
+
+/// How long a backend that refused or failed is left alone, unless a caller is stuck without it.
+const RESPITE: Duration = Duration::from_millis(250);
+
+pub(in crate::tiers) struct Locked<'a> {
+    engine: &'a Engine,
+    guard: Option<MutexGuard<'a, Shared>>,
+}
+
+/// Who is to be woken.
+struct Calls {
+    callers: bool,
+    worker: bool,
+}
+
+impl<'a> Locked<'a> {
+    pub(super) fn new(engine: &'a Engine) -> Self {
+        let mut locked = Self {
+            engine,
+            guard: None,
+        };
+        locked.acquire();
+        locked
+    }
+
+    fn acquire(&mut self) {
+        let guard = self.engine.shared.lock();
+        self.guard = Some(guard.unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn release(&mut self) {
+        let calls = self.calls(true);
+        self.guard = None;
+        self.wake(&calls);
+    }
+
+    pub(super) fn shared(&mut self) -> &mut Shared {
+        self.guard.as_mut().expect("the lock is held")
+    }
+
+    fn calls(&mut self, may_call_worker: bool) -> Calls {
+        let shared = self.shared();
+        let callers = std::mem::take(&mut shared.state.changed) && shared.sleeping_callers > 0;
+        let worker = may_call_worker
+            && shared.idle_workers > 0
+            && !shared.worker_called
+            && shared.state.has_work();
+        shared.worker_called |= worker;
+        Calls { callers, worker }
+    }
+
+    fn wake(&self, calls: &Calls) {
+        if calls.worker {
+            self.engine.workers.notify_one();
+        }
+        if calls.callers {
+            self.engine.callers.notify_all();
+        }
+    }
+
+    pub(super) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.release();
+        let result = work();
+        self.acquire();
+        result
+    }
+
+    /// Frees blocks and consults policies, with the lock released. Returns whether there was any
+    /// of that to do, in which case the state may have changed in any way.
+    pub(super) fn do_chores(&mut self) -> bool {
+        let mut did_any = false;
+        loop {
+            if let Some(mut trash) = self.take_trash() {
+                let blocks = std::mem::take(&mut trash.blocks);
+                let free = || blocks.into_iter().try_for_each(|it| Ok(drop(it)));
+                let _ = self.unlocked(|| shielded(free));
+                self.trash_is_gone(trash);
+            } else if let Some(mut consultation) = self.start_consultation() {
+                self.unlocked(|| consultation.run());
+                self.end_consultation(consultation);
+            } else {
+                return did_any;
+            }
+            did_any = true;
+        }
+    }
+
+    /// Lifts the restrictions on backends once they have had their respite.
+    pub(super) fn review_restrictions(&mut self) {
+        let shared = self.shared();
+        if !shared.state.is_restricted() {
+            shared.restricted_since = None;
+        } else if shared
+            .restricted_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            > RESPITE
+        {
+            shared.restricted_since = None;
+            shared.state.lift_restrictions();
+        }
+    }
+
+    /// Waits for a change. Returns `false`, without waiting, if `deadline` has passed. The caller
+    /// has no chores left.
+    pub(super) fn sleep(&mut self, deadline: Deadline) -> bool {
+        let left = deadline.remaining();
+        if left == Some(Duration::ZERO) {
+            return false;
+        }
+        let calls = self.calls(true);
+        self.wake(&calls);
+        self.shared().sleeping_callers += 1;
+        let callers = &self.engine.callers;
+        self.guard = self.guard.take().map(|guard| match left {
+            None => callers.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            Some(left) => {
+                let woken = callers.wait_timeout(guard, left);
+                woken.unwrap_or_else(PoisonError::into_inner).0
+            }
+        });
+        self.shared().sleeping_callers -= 1;
+        true
+    }
+
+    /// Waits for work. This worker has just found none, so it calls no other.
+    pub(super) fn idle(&mut self) {
+        let calls = self.calls(false);
+        self.wake(&calls);
+        if self.shared().stopping {
+            return;
+        }
+        self.shared().idle_workers += 1;
+        let woken = self.guard.take().map(|it| self.engine.workers.wait(it));
+        self.guard = woken.map(|guard| guard.unwrap_or_else(PoisonError::into_inner));
+        self.shared().idle_workers -= 1;
+        self.shared().worker_called = false;
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.guard.as_ref().expect("the lock is held").state
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.shared().state
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if self.guard.is_some() {
+            self.do_chores();
+            self.release();
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The guards through which a tiered buffer is used.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use memory_core::{
+    Block, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut, Span, StorageKind,
+};
+
+use super::TieredBuffer;
+use super::stack::Running;
+use super::state::{Id, State};
+
+/// A claim that is ready. It keeps the buffer alive with no handle.
+struct Claim {
+    tiers: Arc<Running>,
+    id: Id,
+    size: usize,
+    tier: usize,
+}
+
+impl Claim {
+    fn new(buffer: &TieredBuffer, state: &State) -> Self {
+        Self {
+            tiers: Arc::clone(&buffer.tiers),
+            id: buffer.id,
+            size: buffer.size,
+            tier: state.tier_of(buffer.id).unwrap_or(0),
+        }
+    }
+
+    fn end(&self, lent: Option<Block>) {
+        match self.tiers.engine.lock() {
+            Ok(mut state) => state.unpin(self.id, lent),
+            // In a forked child the block is still the parent's.
+            Err(_) => std::mem::forget(lent),
+        }
+    }
+}
+
+/// Holds a buffer in place for reading, until it is dropped.
+///
+/// It is a [`Region`], so it gives slices and is a source of copies. Name the streams that use it
+/// with [`use_on`](memory_core::RegionExt::use_on): the pin can then be dropped at once, and
+/// spills, reuse and later access by the CPU wait for their work. It cannot be written:
+///
+/// ```compile_fail,E0277
+/// # use memory_core::prelude::*;
+/// fn scribble(buffer: &memory_pool::TieredBuffer) -> Result<(), Error> {
+///     copy(&[0u8; 4], &mut buffer.read()?)
+/// }
+/// ```
+///
+/// Nor does a slice outlive it:
+///
+/// ```compile_fail,E0515
+/// # use memory_core::prelude::*;
+/// fn peek(buffer: &memory_pool::TieredBuffer) -> Result<&[u8], Error> {
+///     buffer.read()?.as_bytes()
+/// }
+/// ```
+pub struct ReadPin {
+    /// `None` only while it is dropped.
+    block: Option<Arc<Block>>,
+    claim: Claim,
+}
+
+/// Holds a buffer in place for its one writer, until it is dropped.
+///
+/// It is a [`RegionMut`], and respects streams as a [`ReadPin`] does.
+pub struct WritePin {
+    /// `None` only while it is dropped.
+    block: Option<Block>,
+    claim: Claim,
+}
+
+impl ReadPin {
+    pub(super) fn new(buffer: &TieredBuffer, state: &mut State) -> Self {
+        Self {
+            block: Some(state.share(buffer.id)),
+            claim: Claim::new(buffer, state),
+        }
+    }
+}
+
+impl WritePin {
+    pub(super) fn new(buffer: &TieredBuffer, state: &mut State) -> Self {
+        Self {
+            block: Some(state.lend(buffer.id)),
+            claim: Claim::new(buffer, state),
+        }
+    }
+
+    /// The pin with which a buffer begins.
+    pub(super) fn first(tiers: &Arc<Running>, new: (Id, usize, Block), size: usize) -> Self {
+        let (tiers, (id, tier, block)) = (Arc::clone(tiers), new);
+        Self {
+            block: Some(block),
+            claim: Claim {
+                tiers,
+                id,
+                size,
+                tier,
+            },
+        }
+    }
+}
+
+impl Drop for ReadPin {
+    fn drop(&mut self) {
+        // The state has a reference of its own, which it expects to be the last.
+        self.block = None;
+        self.claim.end(None);
+    }
+}
+
+impl Drop for WritePin {
+    fn drop(&mut self) {
+        self.claim.end(self.block.take());
+    }
+}
+
+macro_rules! pin {
+    ($($pin:ident),*) => {$(
+        impl $pin {
+            /// The tier in which the buffer is held, counted from zero at the top.
+            pub fn tier(&self) -> usize {
+                self.claim.tier
+            }
+
+            /// A handle to the buffer.
+            pub fn buffer(&self) -> TieredBuffer {
+                let Claim { tiers, id, size, .. } = &self.claim;
+                if let Ok(mut state) = tiers.engine.lock() {
+                    state.add_handle(*id);
+                }
+                TieredBuffer::counted(tiers, *id, *size)
+            }
+
+            /// Ends the pin and keeps the buffer.
+            #[must_use = "a buffer is freed when it has no handle and no pin"]
+            pub fn unpin(self) -> TieredBuffer {
+                self.buffer()
+            }
+
+            pub(super) fn block(&self) -> &Block {
+                self.block.as_ref().expect("a pin has its block")
+            }
+        }
+
+        // SAFETY: the span is the start of a block that the pin owns or shares, with that block's
+        // streams. Nothing can write a block that is behind an `Arc`.
+        unsafe impl Region for $pin {
+            #[inline]
+            fn span(&self) -> Span<'_> {
+                let unpadded = self.block().span().narrow(0, self.claim.size);
+                unpadded.expect("a block holds its buffer")
+            }
+        }
+
+        // SAFETY: the default range is the span, and the block does not move with the pin.
+        unsafe impl NixlCompatible for $pin {}
+
+        impl MemoryDescriptor for $pin {
+            fn addr(&self) -> usize {
+                self.block().addr()
+            }
+
+            fn size(&self) -> usize {
+                self.claim.size
+            }
+
+            fn storage_kind(&self) -> StorageKind {
+                self.block().storage_kind()
+            }
+
+            fn as_any(&self) -> &dyn Any {
+                self
+            }
+
+            fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+                self.block().nixl_descriptor()?.narrow(0, self.claim.size)
+            }
+        }
+
+        impl fmt::Debug for $pin {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}({:?})", stringify!($pin), self.span())
+            }
+        }
+    )*};
+}
+
+pin!(ReadPin, WritePin);
+
+// SAFETY: the pin owns its block, so borrowing it mutably borrows the block mutably.
+unsafe impl RegionMut for WritePin {
+    #[inline]
+    fn span_mut(&mut self) -> Span<'_> {
+        Self::span(self)
+    }
+}

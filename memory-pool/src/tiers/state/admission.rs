@@ -1,0 +1,251 @@
+//! Setting room aside in a tier, and explaining why there is none.
+
+use memory_core::internal::ByteSize;
+use memory_core::{Error, ErrorKind};
+
+use super::State;
+use crate::tiers::options::TierSet;
+
+/// Ids and slots are `u32`, and the policy's list needs one more.
+const MOST_BUFFERS: usize = u32::MAX as usize - 1;
+
+/// A caller's place among those who wait for room.
+#[derive(Default)]
+pub(in crate::tiers) struct Ticket {
+    /// The tier, and the bytes added to its demand.
+    demand: Option<(usize, usize)>,
+    /// The demand that was there first. Leaving room for it keeps a large request from starving.
+    ahead: Option<usize>,
+}
+
+pub(in crate::tiers) enum Room {
+    /// It is set aside in this tier.
+    Got(usize),
+    /// It is being made.
+    Pending,
+    /// Only a holder that unpins or frees something can make it.
+    Stuck,
+}
+
+/// The sizes of the kept buffers, in constant space.
+pub(super) struct KeptSizes {
+    bytes: usize,
+    /// For each power of two: how many there are, and bounds on their sizes.
+    classes: [(usize, usize, usize); usize::BITS as usize],
+    occupied: usize,
+}
+
+impl KeptSizes {
+    pub(super) fn new() -> Self {
+        Self {
+            bytes: 0,
+            classes: [(0, 0, 0); _],
+            occupied: 0,
+        }
+    }
+
+    pub(super) fn add(&mut self, size: usize) {
+        let Some(class) = size.checked_ilog2() else {
+            return;
+        };
+        self.bytes += size;
+        self.occupied |= 1 << class;
+        let class = &mut self.classes[class as usize];
+        *class = match *class {
+            (0, ..) => (1, size, size),
+            (count, least, most) => (count + 1, least.min(size), most.max(size)),
+        };
+    }
+
+    pub(super) fn remove(&mut self, size: usize) {
+        let Some(class) = size.checked_ilog2() else {
+            return;
+        };
+        self.bytes -= size;
+        self.classes[class as usize].0 -= 1;
+        if self.classes[class as usize].0 == 0 {
+            self.occupied &= !(1 << class);
+        }
+    }
+
+    /// The free space without which full tiers could not swap one of these buffers, or a new one
+    /// of `size` bytes, back in. With mixed sizes it may be split between two tiers.
+    fn elbow_room(&self, size: usize) -> usize {
+        let Some(class) = self.occupied.checked_ilog2() else {
+            return size;
+        };
+        let (_, least, most) = self.classes[class as usize];
+        if self.occupied.is_power_of_two() && (least, most) == (size, size) {
+            size
+        } else {
+            most.max(size).saturating_mul(2)
+        }
+    }
+}
+
+impl State {
+    /// Tries to set room aside for a new buffer.
+    pub(in crate::tiers) fn admit(
+        &mut self,
+        ticket: &mut Ticket,
+        accepted: TierSet,
+        stored: usize,
+        kept: bool,
+    ) -> Room {
+        if self.entries.len() >= MOST_BUFFERS || (kept && self.is_full_for(stored)) {
+            self.withdraw(ticket);
+            return Room::Stuck;
+        }
+        // A disk may fill up before its capacity is reached, so once anything has spilled, some of
+        // the elbow room is kept where it is certain: in the tier that is being filled.
+        let has_spilled = self.tiers[1..].iter().any(|tier| tier.used > 0);
+        let spare = if kept && has_spilled && stored > 0 {
+            let most = stored.max(self.tiers[0].limit() / 4);
+            self.kept.elbow_room(stored).min(most)
+        } else {
+            0
+        };
+        self.reserve(ticket, accepted, &[stored], spare)
+    }
+
+    fn is_full_for(&self, stored: usize) -> bool {
+        let capacities = self.tiers.iter().map(|tier| tier.plan.capacity);
+        let total = capacities.fold(0, usize::saturating_add);
+        let kept = self.kept.bytes.saturating_add(stored);
+        stored > 0
+            && kept > self.tiers[0].plan.capacity
+            && kept.saturating_add(self.kept.elbow_room(stored)) > total
+    }
+
+    /// Tries to set room aside for all of `sizes` in one of the `accepted` tiers, with `spare`
+    /// bytes left over unless only pins are in the way. If it is pending, the ticket asks for it.
+    pub(in crate::tiers) fn reserve(
+        &mut self,
+        ticket: &mut Ticket,
+        accepted: TierSet,
+        sizes: &[usize],
+        spare: usize,
+    ) -> Room {
+        let before = ticket.demand.take();
+        if let Some((tier, bytes)) = before {
+            self.tiers[tier].demand -= bytes;
+        }
+        let room = accepted.iter().find_map(|index| {
+            let tier = &mut self.tiers[index];
+            let charges = sizes.iter().map(|&size| tier.charge(size));
+            let need = charges.fold(0, usize::saturating_add);
+            let wanted = need + spare.min(tier.limit().checked_sub(need)?);
+            let ahead = ticket.ahead.unwrap_or(usize::MAX).min(tier.demand);
+            let enough = match (tier.may_yield(), tier.has_parked()) {
+                _ if need == 0 => 0,
+                (true, _) => wanted.saturating_add(ahead),
+                (false, true) => wanted,
+                (false, false) => need,
+            };
+            if tier.room() >= enough {
+                tier.used += need;
+                return Some(Room::Got(index));
+            }
+            tier.may_yield().then(|| {
+                tier.demand += wanted;
+                (ticket.demand, ticket.ahead) = (Some((index, wanted)), Some(ahead));
+                Room::Pending
+            })
+        });
+        // Those behind may have been leaving room for this ticket.
+        self.changed |= before.is_some() && before != ticket.demand;
+        room.unwrap_or(Room::Stuck)
+    }
+
+    /// Whether the room that `ticket` asks for may still come.
+    pub(in crate::tiers) fn is_pending(&self, ticket: &Ticket) -> bool {
+        let demand = ticket.demand;
+        demand.is_some_and(|(tier, _)| self.tiers[tier].may_yield())
+    }
+
+    pub(in crate::tiers) fn withdraw(&mut self, ticket: &mut Ticket) {
+        if let Some((tier, bytes)) = ticket.demand.take() {
+            self.tiers[tier].demand -= bytes;
+            self.changed = true;
+        }
+    }
+
+    /// The most that one prefetch may bring, so that it does not push out its own beginning.
+    pub(in crate::tiers) fn prefetch_allowance(&self, accepted: TierSet) -> usize {
+        accepted.iter().next().map_or(0, |index| {
+            let tier = &self.tiers[index];
+            self.marks(index).0.saturating_sub(tier.pinned)
+        })
+    }
+
+    /// Notes that the backend of `tier` gave no more memory. What it holds is its limit for now, so
+    /// it will spill to make room.
+    pub(in crate::tiers) fn note_refusal(&mut self, tier: usize, error: Error) {
+        let tier = &mut self.tiers[tier];
+        tier.ceiling = tier.ceiling.min(tier.used);
+        if !tier.closed {
+            tier.fault = Some(error);
+        }
+    }
+
+    /// Makes `tier` shrink to `bytes` for now. Returns whether it is still on the way there.
+    pub(in crate::tiers) fn squeeze(&mut self, tier: usize, bytes: usize) -> bool {
+        let tier = &mut self.tiers[tier];
+        tier.ceiling = tier.ceiling.min(bytes);
+        tier.used > bytes && (tier.leaving > 0 || tier.has_candidates())
+    }
+
+    pub(in crate::tiers) fn used_bytes(&self, tier: usize) -> usize {
+        self.tiers[tier].used
+    }
+
+    pub(in crate::tiers) fn is_restricted(&self) -> bool {
+        let mut tiers = self.tiers.iter();
+        tiers.any(|tier| tier.closed || tier.ceiling != usize::MAX)
+    }
+
+    /// Gives every backend that refused or failed another chance.
+    pub(in crate::tiers) fn lift_restrictions(&mut self) {
+        for tier in &mut self.tiers {
+            (tier.ceiling, tier.closed, tier.fault) = (usize::MAX, false, None);
+            tier.rescan_parked();
+        }
+        self.changed = true;
+    }
+
+    /// The error of a caller that got no room for `bytes` in the `accepted` tiers.
+    pub(in crate::tiers) fn no_room(
+        &self,
+        operation: &'static str,
+        accepted: TierSet,
+        bytes: usize,
+    ) -> Error {
+        let index = accepted.iter().next().unwrap_or(0);
+        let tier = &self.tiers[index];
+        let mut kind = ErrorKind::OutOfMemory;
+        let mut detail = format!("{} is pinned", ByteSize(tier.pinned));
+        if bytes > tier.plan.capacity {
+            detail = "it is more than the tier can hold".to_owned();
+        } else if tier.has_parked() || self.is_full_for(bytes) {
+            let kept = ByteSize(self.kept.bytes);
+            detail += &format!(", and no tier has room for more than the {kept} that is kept");
+        }
+        for below in &self.tiers[index..] {
+            if let Some(fault) = &below.fault {
+                detail += &format!("; {fault}");
+                kind = if below.closed { fault.kind() } else { kind };
+            }
+        }
+        Error::new(kind, operation, detail)
+            .with_backend(&tier.plan.name)
+            .with_requested(bytes)
+            .with_usage(tier.used, 0)
+            .with_limit("the tier's capacity", tier.plan.capacity)
+    }
+
+    /// Whether waiting could ever give room for `bytes`.
+    pub(in crate::tiers) fn could_hold(&self, accepted: TierSet, bytes: usize) -> bool {
+        let mut tiers = accepted.iter().map(|index| &self.tiers[index]);
+        tiers.any(|tier| bytes <= tier.plan.capacity && tier.charge(bytes) <= tier.plan.capacity)
+    }
+}

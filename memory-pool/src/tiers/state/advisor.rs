@@ -1,0 +1,103 @@
+//! A user's eviction policy, and the care with which it is called.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::grow_to;
+use crate::tiers::{EvictionPolicy, Lru};
+
+/// What happened to a copy since the policy was last consulted.
+#[derive(Clone, Copy)]
+pub(super) enum Event {
+    Used { slot: u32, size: usize },
+    Gone { slot: u32 },
+}
+
+impl Event {
+    pub(super) fn slot(&self) -> u32 {
+        let (Self::Used { slot, .. } | Self::Gone { slot }) = *self;
+        slot
+    }
+}
+
+/// A policy, with its own record of the slots that the policy has, to hold it to its contract.
+pub(super) struct Advisor {
+    policy: Box<dyn EvictionPolicy>,
+    members: Vec<bool>,
+    count: usize,
+}
+
+/// An advisor that has been taken out of the state, to be run with no lock held.
+pub(in crate::tiers) struct Consultation {
+    pub(super) tier: usize,
+    pub(super) advisor: Advisor,
+    pub(super) events: Vec<Event>,
+    pub(super) wanted: usize,
+    pub(super) victims: Vec<u32>,
+}
+
+impl Consultation {
+    pub(in crate::tiers) fn run(&mut self) {
+        let mut events = std::mem::take(&mut self.events).into_iter();
+        // An event is recorded before the policy sees it, so the replacement can carry on.
+        while !catch_unwind(AssertUnwindSafe(|| self.ask(&mut events))).unwrap_or(false) {
+            let broken = self.advisor.fall_back();
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                tracing::warn!(tier = self.tier, "the eviction policy failed; using LRU");
+                drop(broken);
+            }));
+        }
+    }
+
+    /// Returns whether the policy kept its contract.
+    fn ask(&mut self, events: &mut impl Iterator<Item = Event>) -> bool {
+        let advisor = &mut self.advisor;
+        events.for_each(|event| advisor.tell(event));
+        while self.victims.len() < self.wanted && advisor.count > 0 {
+            match advisor.policy.evict() {
+                Some(slot) if advisor.members.get(slot) == Some(&true) => {
+                    advisor.set_member(slot, false);
+                    self.victims.push(slot as u32);
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+}
+
+impl Advisor {
+    pub(super) fn new(policy: Box<dyn EvictionPolicy>) -> Self {
+        Self {
+            policy,
+            members: Vec::new(),
+            count: 0,
+        }
+    }
+
+    /// Returns whether it was a member before.
+    fn set_member(&mut self, slot: usize, member: bool) -> bool {
+        grow_to(&mut self.members, slot + 1, |_| false);
+        let was = std::mem::replace(&mut self.members[slot], member);
+        self.count = self.count + usize::from(member) - usize::from(was);
+        was
+    }
+
+    fn tell(&mut self, event: Event) {
+        let slot = event.slot() as usize;
+        let was_member = self.set_member(slot, matches!(event, Event::Used { .. }));
+        match (event, was_member) {
+            (Event::Used { .. }, true) => self.policy.touch(slot),
+            (Event::Used { size, .. }, false) => self.policy.admit(slot, size),
+            (Event::Gone { .. }, true) => self.policy.remove(slot),
+            (Event::Gone { .. }, false) => {}
+        }
+    }
+
+    fn fall_back(&mut self) -> Box<dyn EvictionPolicy> {
+        let mut lru = Lru::new();
+        (0..self.members.len())
+            .filter(|&slot| self.members[slot])
+            .for_each(|slot| lru.touch(slot));
+        std::mem::replace(&mut self.policy, Box::new(lru))
+    }
+}

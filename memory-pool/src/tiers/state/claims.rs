@@ -1,0 +1,176 @@
+//! Claims: the hold that a pin has on a buffer, from the first request to the drop of its guard.
+
+use std::sync::Arc;
+
+use memory_core::{Block, Error};
+
+use super::{Held, Id, Place, State, count_down};
+use crate::tiers::options::TierSet;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::tiers) enum Mode {
+    Read,
+    Write,
+}
+
+/// Why a buffer cannot be claimed now.
+pub(in crate::tiers) enum Obstacle {
+    Discarded,
+    /// Another holder must let go first. It says how that one holds it.
+    Pinned(&'static str),
+    /// A copy must end first.
+    Moving,
+}
+
+impl State {
+    /// Claims all of `ids`, which are distinct, or none.
+    pub(in crate::tiers) fn claim(
+        &mut self,
+        ids: &[Id],
+        mode: Mode,
+        accepted: TierSet,
+    ) -> Result<(), Obstacle> {
+        if ids.iter().any(|&id| self.tier_of(id).is_none()) {
+            return Err(Obstacle::Discarded);
+        }
+        ids.iter()
+            .try_for_each(|&id| self.may_claim(id, mode, accepted))?;
+        for &id in ids {
+            self.add_claim(id);
+            let entry = &mut self.entries[id];
+            if entry.claims == 1 {
+                entry.accepted = accepted;
+                entry.flags.writing = mode == Mode::Write;
+                self.count_pinned(id, usize::wrapping_add);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a claim like those that the buffer has.
+    pub(in crate::tiers) fn add_claim(&mut self, id: Id) {
+        let claims = &mut self.entries[id].claims;
+        *claims = claims.saturating_add(1);
+    }
+
+    /// Claimants either accept the same tiers or are all content with the present one. So one that
+    /// finds the buffer in the wrong tier knows that no guard exists, and may move it.
+    fn may_claim(&self, id: Id, mode: Mode, accepted: TierSet) -> Result<(), Obstacle> {
+        let entry = &self.entries[id];
+        if entry.claims == 0 {
+            Ok(())
+        } else if entry.flags.writing {
+            Err(Obstacle::Pinned("for writing"))
+        } else if mode == Mode::Write {
+            Err(Obstacle::Pinned("for reading"))
+        } else if accepted == entry.accepted {
+            Ok(())
+        } else if entry.flags.moving {
+            Err(Obstacle::Moving)
+        } else if self.is_in(id, accepted) && self.is_in(id, entry.accepted) {
+            Ok(())
+        } else {
+            Err(Obstacle::Pinned("in another tier"))
+        }
+    }
+
+    /// An empty buffer is at home anywhere.
+    fn is_in(&self, id: Id, tiers: TierSet) -> bool {
+        self.entries[id].stored == 0 || self.tier_of(id).is_some_and(|tier| tiers.contains(tier))
+    }
+
+    /// Whether a claimed buffer needs a fetch that has not begun. One with a clean copy in the
+    /// right place does not: that copy takes over.
+    pub(in crate::tiers) fn needs_fetch(&mut self, id: Id, accepted: TierSet) -> bool {
+        let entry = &self.entries[id];
+        if entry.flags.moving || self.is_in(id, accepted) {
+            return false;
+        }
+        let has_copy = entry.backup.is_some_and(|at| accepted.contains(at.tier()));
+        if has_copy {
+            self.drop_primary(id);
+        }
+        !has_copy
+    }
+
+    /// Whether it is worth prefetching.
+    pub(in crate::tiers) fn wants_prefetch(&mut self, id: Id, accepted: TierSet) -> bool {
+        let entry = &self.entries[id];
+        if entry.claims > 0 || entry.primary.is_none() || entry.flags.moving {
+            return false;
+        }
+        self.needs_fetch(id, accepted)
+    }
+
+    /// Counts as a use of the buffer.
+    pub(in crate::tiers) fn touch(&mut self, id: Id) {
+        self.rest(id);
+    }
+
+    pub(in crate::tiers) fn is_moving(&self, id: Id) -> bool {
+        self.entries[id].flags.moving
+    }
+
+    pub(in crate::tiers) fn stored_size(&self, id: Id) -> usize {
+        self.entries[id].stored
+    }
+
+    pub(in crate::tiers) fn take_failure(&mut self, id: Id) -> Option<Error> {
+        if self.failures.is_empty() {
+            return None;
+        }
+        self.failures.remove(&id)
+    }
+
+    /// The block for a reader whose claim is ready.
+    pub(in crate::tiers) fn share(&mut self, id: Id) -> Arc<Block> {
+        let place = self.count_hit(id);
+        self.held(place).share()
+    }
+
+    /// The checksum of a buffer that is in storage.
+    pub(in crate::tiers) fn checksum(&self, id: Id) -> Option<u32> {
+        let in_storage = self.tiers[self.tier_of(id)?].plan.is_storage;
+        in_storage.then_some(self.entries[id].checksum)
+    }
+
+    /// The block for a writer whose claim is ready. This is what makes a buffer dirty.
+    pub(in crate::tiers) fn lend(&mut self, id: Id) -> Block {
+        let place = self.count_hit(id);
+        self.drop_backup(id);
+        self.held(place).take()
+    }
+
+    fn count_hit(&mut self, id: Id) -> Place {
+        let entry = &mut self.entries[id];
+        let place = entry.primary.expect("a claimed buffer is not discarded");
+        let tier = entry.origin.take().map_or(place.tier(), usize::from);
+        self.tiers[tier].stats.hits += 1;
+        place
+    }
+
+    pub(in crate::tiers) fn count_corrupt_read(&mut self, id: Id) {
+        if let Some(tier) = self.tier_of(id) {
+            self.tiers[tier].stats.corrupt_reads += 1;
+        }
+    }
+
+    /// Ends a pin. A writer gives its block back, and a reader has already let go of its own.
+    pub(in crate::tiers) fn unpin(&mut self, id: Id, lent: Option<Block>) {
+        if let Some((place, block)) = self.entries[id].primary.zip(lent) {
+            *self.held(place) = Held::Alone(block);
+        }
+        self.unclaim(id);
+        self.releases += 1;
+    }
+
+    pub(in crate::tiers) fn unclaim(&mut self, id: Id) {
+        if self.entries[id].claims == 1 {
+            self.count_pinned(id, usize::wrapping_sub);
+            self.take_failure(id);
+        }
+        count_down(&mut self.entries[id].claims);
+        self.changed = true;
+        self.rest(id);
+    }
+}

@@ -1,0 +1,165 @@
+//! Deciding what leaves each tier, and where it goes.
+
+use super::tier::{LONGEST_BATCH, Tier};
+use super::{Id, State, Step};
+
+enum Fate {
+    /// It is in use, and will be ranked again when that ends.
+    Stay,
+    DropBackup,
+    /// With no backup, this discards the buffer.
+    DropPrimary,
+    SpillTo(usize),
+    /// This tier is making room for it.
+    WaitFor(usize),
+    NoRoom,
+}
+
+impl State {
+    /// The low and high watermarks in bytes. The last tier has nowhere to spill, so it has none.
+    pub(super) fn marks(&self, index: usize) -> (usize, usize) {
+        let limit = self.tiers[index].limit();
+        let share = |share: f64| (limit as f64 * share) as usize;
+        if index + 1 == self.tiers.len() {
+            (limit, limit)
+        } else {
+            (share(self.watermarks.low), share(self.watermarks.high))
+        }
+    }
+
+    /// The bytes that should leave the tier, beyond those that are leaving.
+    fn excess(&mut self, index: usize) -> usize {
+        let (low, high) = self.marks(index);
+        let tier = &mut self.tiers[index];
+        let staying = tier.used - tier.leaving;
+        tier.draining = staying > if tier.draining { low } else { high };
+        let ahead_of_need = if tier.draining { staying - low } else { 0 };
+        ahead_of_need.max(tier.shortfall())
+    }
+
+    pub(super) fn wants_eviction(&mut self) -> bool {
+        (0..self.tiers.len()).any(|tier| self.excess(tier) > 0 && self.tiers[tier].has_candidates())
+    }
+
+    /// Does the evictions that need no copy. Returns whether a spill could start.
+    pub(in crate::tiers) fn evict_in_place(&mut self) -> bool {
+        self.evict(None)
+    }
+
+    /// Evicts from every tier that should shrink, and puts one tier's spills into `batch`.
+    pub(super) fn evict(&mut self, mut batch: Option<&mut Vec<Step>>) -> bool {
+        let mut could_spill = false;
+        loop {
+            // A tier that runs out of candidates changes the fate of those waiting for it.
+            let yielding = |tiers: &[Tier]| tiers.iter().filter(|tier| tier.may_yield()).count();
+            let before = yielding(&self.tiers);
+            for index in 0..self.tiers.len() {
+                let open = batch.as_deref_mut().filter(|batch| batch.is_empty());
+                could_spill |= self.evict_from(index, open);
+                self.tiers[index].inflow = 0;
+            }
+            if yielding(&self.tiers) >= before {
+                return could_spill;
+            }
+            self.changed = true;
+        }
+    }
+
+    fn evict_from(&mut self, index: usize, mut batch: Option<&mut Vec<Step>>) -> bool {
+        let mut taken = 0;
+        let mut oldest_parked_is_blocked = false;
+        loop {
+            let excess = self.excess(index);
+            let tier = &mut self.tiers[index];
+            let is_full = batch.as_ref().is_some_and(|it| it.len() >= LONGEST_BATCH);
+            if excess == 0 || taken >= tier.batch() || is_full {
+                return taken > 0;
+            }
+            let (goal, urgent) = (excess.min(tier.batch()), tier.shortfall() > 0);
+            // Victims are gathered before a batch begins, so that it is not cut short.
+            if taken == 0 && tier.want_victims(goal) {
+                return false;
+            }
+            let parked = tier.next_parked();
+            let first_look = parked.filter(|_| !oldest_parked_is_blocked);
+            let Some(slot) = first_look.or_else(|| tier.next_chosen()).or_else(|| {
+                let more_to_come = tier.want_victims(goal);
+                parked.filter(|_| urgent && !more_to_come)
+            }) else {
+                return taken > 0;
+            };
+            let id = tier.replicas[slot].owner;
+            let stored = self.entries[id].stored;
+            match self.fate(index, id, urgent, if taken == 0 { goal } else { 0 }) {
+                Fate::Stay => self.tiers[index].withdraw(slot),
+                Fate::DropBackup => self.drop_backup(id),
+                Fate::DropPrimary => {
+                    let is_lost = self.entries[id].backup.is_none();
+                    self.tiers[index].stats.discarded_buffers += u64::from(is_lost);
+                    self.drop_primary(id);
+                    self.rest(id);
+                }
+                Fate::SpillTo(below) => {
+                    let Some(batch) = &mut batch else {
+                        return true;
+                    };
+                    self.tiers[index].withdraw(slot);
+                    batch.push(self.begin_spill(id, below));
+                    taken += stored;
+                }
+                Fate::WaitFor(below) => {
+                    let below = &mut self.tiers[below];
+                    below.inflow = below.inflow.max(below.share_of(goal, stored));
+                    return taken > 0;
+                }
+                Fate::NoRoom if first_look.is_some() => oldest_parked_is_blocked = true,
+                Fate::NoRoom => {
+                    self.tiers[index].park(slot);
+                    if !urgent {
+                        // Need may yet get it discarded.
+                        self.tiers[index].rescan_parked();
+                        oldest_parked_is_blocked = true;
+                    }
+                }
+            }
+        }
+    }
+
+    /// What becomes of the copy of `id` in tier `index`, first of a batch of `goal` bytes.
+    fn fate(&self, index: usize, id: Id, urgent: bool, goal: usize) -> Fate {
+        let entry = &self.entries[id];
+        let is_backup = entry.backup.is_some_and(|place| place.tier() == index);
+        if entry.flags.moving || entry.claims > 0 {
+            return Fate::Stay;
+        }
+        if is_backup {
+            return Fate::DropBackup;
+        }
+        let end = entry.backup.map_or(self.tiers.len(), |place| place.tier());
+        let mut blocked_by_a_fault = false;
+        for (below, tier) in self.tiers.iter().enumerate().take(end).skip(index + 1) {
+            let charge = tier.charge(entry.stored);
+            blocked_by_a_fault |= tier.closed;
+            // A clean buffer is worth a place in faster memory, but never another write to disk.
+            let needless = entry.backup.is_some() && tier.plan.is_storage;
+            if tier.closed || needless || charge > tier.limit() {
+                continue;
+            }
+            // Callers come first, or spills could take every byte that is freed for them.
+            let room = tier.room().saturating_sub(tier.demand);
+            let can_clear_more = below + 1 == self.tiers.len() && tier.has_candidates();
+            if room >= charge && !(can_clear_more && room < tier.share_of(goal, entry.stored)) {
+                return Fate::SpillTo(below);
+            }
+            if tier.may_yield() {
+                return Fate::WaitFor(below);
+            }
+        }
+        let expendable = !entry.flags.kept && urgent && !blocked_by_a_fault;
+        if entry.backup.is_some() || expendable {
+            Fate::DropPrimary
+        } else {
+            Fate::NoRoom
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! Where every buffer is, and what should move next. Nothing here waits, or calls a backend or a
+//! policy: such work is handed to the engine, which reports back.
+
+mod admission;
+mod advisor;
+mod claims;
+mod eviction;
+mod moves;
+mod slab;
+mod tier;
+
+use std::collections::{HashMap, VecDeque};
+use std::num::NonZeroU8;
+
+use memory_core::{Block, Error};
+
+use super::options::TierSet;
+use super::{EvictionPolicy, Retention, TierStats};
+use admission::KeptSizes;
+pub(super) use admission::{Room, Ticket};
+use advisor::Consultation;
+pub(super) use claims::{Mode, Obstacle};
+pub(super) use moves::{Arrival, Checksum, Job, Setback, Step};
+use slab::Slab;
+pub(super) use slab::grow_to;
+pub(super) use tier::TierPlan;
+use tier::{Held, Tier};
+
+/// The number of a buffer.
+pub(super) type Id = u32;
+
+/// Where a copy of a buffer is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Place {
+    slot: u32,
+    /// Counted from one, which makes an `Option<Place>` no larger.
+    depth: NonZeroU8,
+}
+
+impl Place {
+    fn tier(self) -> usize {
+        usize::from(self.depth.get() - 1)
+    }
+}
+
+struct Entry {
+    /// The size of each copy, which may include padding.
+    stored: usize,
+    /// The highest copy. `None` once the buffer has been discarded.
+    primary: Option<Place>,
+    /// A lower copy with the same bytes, so that the primary can go without being written.
+    backup: Option<Place>,
+    /// Of the bytes, while a copy is in storage.
+    checksum: u32,
+    handles: u32,
+    /// Pins, and calls that are on the way to one. While there are any, nothing evicts the primary.
+    claims: u32,
+    /// The tiers that the first claim accepts.
+    accepted: TierSet,
+    /// The tier from which it was fetched, until a pin counts the hit.
+    origin: Option<u8>,
+    flags: Flags,
+}
+
+#[derive(Clone, Copy)]
+struct Flags {
+    kept: bool,
+    /// The claim is a writer's.
+    writing: bool,
+    /// A copy of the primary is queued or in flight. Neither copy may be freed or written.
+    moving: bool,
+}
+
+/// Blocks to free with no lock held, and the room that each tier then regains.
+#[derive(Default)]
+pub(super) struct Trash {
+    pub(super) blocks: Vec<Block>,
+    charges: Vec<(usize, usize)>,
+}
+
+/// Shares of a tier's capacity: spilling starts above `high` and goes on down to `low`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Watermarks {
+    pub(super) low: f64,
+    pub(super) high: f64,
+}
+
+pub(super) struct State {
+    entries: Slab<Entry>,
+    tiers: Vec<Tier>,
+    watermarks: Watermarks,
+    kept: KeptSizes,
+    trash: Trash,
+    /// Fetches whose room is set aside, and which no thread has taken yet.
+    fetches: VecDeque<Step>,
+    fetch_jobs: usize,
+    spill_jobs: usize,
+    /// Why a fetch failed, until one of the buffer's claimants hears of it.
+    failures: HashMap<Id, Error>,
+    /// Counts the buffers that were unpinned or freed: what a caller who is stuck waits for.
+    pub(super) releases: u64,
+    /// Something has happened that a waiting caller may care about.
+    pub(super) changed: bool,
+}
+
+impl State {
+    pub(super) fn new(
+        tiers: Vec<(TierPlan, Box<dyn EvictionPolicy>)>,
+        watermarks: Watermarks,
+    ) -> Self {
+        let tier = |(plan, policy)| Tier::new(plan, policy);
+        Self {
+            entries: Slab::new(),
+            tiers: tiers.into_iter().map(tier).collect(),
+            watermarks,
+            kept: KeptSizes::new(),
+            trash: Trash::default(),
+            fetches: VecDeque::new(),
+            fetch_jobs: 0,
+            spill_jobs: 0,
+            failures: HashMap::new(),
+            releases: 0,
+            changed: false,
+        }
+    }
+
+    pub(super) fn stats(&self) -> Vec<TierStats> {
+        self.tiers.iter().map(Tier::stats).collect()
+    }
+
+    pub(super) fn tier_of(&self, id: Id) -> Option<usize> {
+        self.entries[id].primary.map(Place::tier)
+    }
+
+    /// Starts a buffer whose room in `tier` is set aside. It has a writer's claim.
+    pub(super) fn begin_buffer(&mut self, tier: usize, stored: usize, retention: Retention) -> Id {
+        let kept = retention == Retention::Kept;
+        if kept {
+            self.kept.add(stored);
+        }
+        self.tiers[tier].busy += 1;
+        self.entries.insert(Entry {
+            stored,
+            primary: None,
+            backup: None,
+            checksum: 0,
+            handles: 0,
+            claims: 1,
+            accepted: TierSet::ALL,
+            origin: None,
+            flags: Flags {
+                kept,
+                writing: true,
+                moving: false,
+            },
+        })
+    }
+
+    /// Ends [`begin_buffer`](Self::begin_buffer). The block stays with the write pin.
+    pub(super) fn complete_buffer(&mut self, id: Id, tier: usize) {
+        self.end_flight(tier);
+        let place = self.place(id, tier, Held::Lent);
+        self.set_primary(id, Some(place));
+    }
+
+    /// Undoes [`begin_buffer`](Self::begin_buffer), since no block was to be had.
+    pub(super) fn abandon_buffer(&mut self, id: Id, tier: usize) {
+        self.end_flight(tier);
+        self.give_room_back(tier, self.entries[id].stored);
+        self.destroy(id);
+    }
+
+    pub(super) fn add_handle(&mut self, id: Id) {
+        let handles = &mut self.entries[id].handles;
+        *handles = handles.saturating_add(1);
+    }
+
+    pub(super) fn drop_handle(&mut self, id: Id) {
+        let entry = &mut self.entries[id];
+        count_down(&mut entry.handles);
+        if entry.handles == 0 && entry.claims == 0 && !entry.flags.moving {
+            self.destroy(id);
+            self.releases += 1;
+        }
+    }
+
+    /// If nothing is using the buffer, frees it or makes its copies the youngest candidates.
+    fn rest(&mut self, id: Id) {
+        let entry = &self.entries[id];
+        if entry.claims > 0 || entry.flags.moving {
+            return;
+        }
+        if entry.handles == 0 {
+            return self.destroy(id);
+        }
+        let (stored, kept) = (entry.stored, entry.flags.kept);
+        for place in [entry.primary, entry.backup].into_iter().flatten() {
+            let held = self.held(place);
+            *held = Held::Alone(held.take());
+            let is_last = place.tier() + 1 == self.tiers.len();
+            if stored > 0 && !(kept && is_last) {
+                self.tiers[place.tier()].rank(place.slot, stored);
+                self.reconsider_above(place.tier());
+            }
+        }
+    }
+
+    fn destroy(&mut self, id: Id) {
+        let Entry {
+            primary, backup, ..
+        } = self.entries[id];
+        for place in [primary, backup].into_iter().flatten() {
+            self.free(place);
+        }
+        let entry = self.entries.remove(id);
+        if entry.flags.kept {
+            self.kept.remove(entry.stored);
+        }
+        self.changed = true;
+    }
+
+    fn held(&mut self, place: Place) -> &mut Held {
+        &mut self.tiers[place.tier()].replicas[place.slot].held
+    }
+
+    fn place(&mut self, id: Id, tier: usize, held: Held) -> Place {
+        Place {
+            slot: self.tiers[tier].insert(id, held),
+            depth: NonZeroU8::MIN.saturating_add(tier as u8),
+        }
+    }
+
+    fn set_primary(&mut self, id: Id, place: Option<Place>) {
+        self.count_pinned(id, usize::wrapping_sub);
+        self.entries[id].primary = place;
+        self.count_pinned(id, usize::wrapping_add);
+    }
+
+    fn count_pinned(&mut self, id: Id, change: fn(usize, usize) -> usize) {
+        let entry = &self.entries[id];
+        if let Some(place) = entry.primary.filter(|_| entry.claims > 0) {
+            let tier = &mut self.tiers[place.tier()];
+            tier.pinned = change(tier.pinned, tier.charge(entry.stored));
+        }
+    }
+
+    /// Frees the primary, and lets the backup take over if there is one.
+    fn drop_primary(&mut self, id: Id) {
+        let entry = &mut self.entries[id];
+        let (primary, backup) = (entry.primary, entry.backup.take());
+        entry.origin = None;
+        self.set_primary(id, backup);
+        primary.into_iter().for_each(|place| self.free(place));
+    }
+
+    fn drop_backup(&mut self, id: Id) {
+        if let Some(place) = self.entries[id].backup.take() {
+            self.free(place);
+        }
+    }
+
+    fn free(&mut self, place: Place) {
+        let tier = &mut self.tiers[place.tier()];
+        tier.withdraw(place.slot);
+        let mut replica = tier.replicas.remove(place.slot);
+        let charge = tier.charge(self.entries[replica.owner].stored);
+        tier.leaving += charge;
+        self.trash.blocks.push(replica.held.take());
+        self.trash.charges.push((place.tier(), charge));
+    }
+
+    pub(super) fn take_trash(&mut self) -> Option<Trash> {
+        (!self.trash.blocks.is_empty()).then(|| std::mem::take(&mut self.trash))
+    }
+
+    /// Credits the room of blocks that are back in their backends.
+    pub(super) fn trash_is_gone(&mut self, trash: Trash) {
+        for (tier, charge) in trash.charges {
+            self.tiers[tier].leaving -= charge;
+            self.give_room_back(tier, charge);
+        }
+    }
+
+    fn give_room_back(&mut self, tier: usize, size: usize) {
+        self.tiers[tier].used -= self.tiers[tier].charge(size);
+        self.reconsider_above(tier);
+    }
+
+    fn end_flight(&mut self, tier: usize) {
+        self.tiers[tier].busy -= 1;
+        self.changed = true;
+    }
+
+    /// What found no room in `tier` might find some now.
+    fn reconsider_above(&mut self, tier: usize) {
+        self.tiers[..tier].iter_mut().for_each(Tier::rescan_parked);
+        self.changed = true;
+    }
+
+    pub(super) fn start_consultation(&mut self) -> Option<Consultation> {
+        let mut tiers = self.tiers.iter_mut().enumerate();
+        tiers.find_map(|(index, tier)| tier.start_consultation(index))
+    }
+
+    pub(super) fn end_consultation(&mut self, consultation: Consultation) {
+        self.tiers[consultation.tier].end_consultation(consultation);
+        self.changed = true;
+    }
+}
+
+/// A count that forgotten handles have filled stays full, so it leaks instead of wrapping.
+fn count_down(count: &mut u32) {
+    *count -= u32::from(*count != u32::MAX);
+}
