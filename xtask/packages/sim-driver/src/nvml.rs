@@ -139,6 +139,10 @@ entry_points! {
         Ok(version.set(POSE.cuda_version)?)
     }
 
+    fn nvmlSystemGetDriverVersion(version: Out<c_char>, room: c_uint) {
+        give_text(version, room, "0.0 (simulated)")
+    }
+
     fn nvmlDeviceGetCount_v2(count: Out<c_uint>) {
         Ok(count.set(POSE.nvidia.into())?)
     }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use libloading::Library;
 
 use crate::Report;
-use crate::installation::{FOLDER, REPORT};
+use crate::installation::{DRIVER, FOLDER, REPORT};
 
 type Control = unsafe extern "C" fn(*const c_char, *mut u8, u32) -> bool;
 
@@ -27,7 +27,7 @@ impl Sim {
         // SAFETY: the simulated driver runs no code on loading, and is linked never to be
         // unloaded, so the function outlives the handle. `Control` is its signature.
         let control = unsafe {
-            *Library::new(folder.join("libcuda.so"))
+            *Library::new(folder.join(DRIVER))
                 .ok()?
                 .get(b"memory_sim_control")
                 .ok()?

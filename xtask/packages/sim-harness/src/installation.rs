@@ -10,20 +10,28 @@ use crate::Machine;
 
 pub(crate) const REPORT: &str = "MEMORY_SIM_REPORT";
 pub(crate) const FOLDER: &str = "MEMORY_SIM_FOLDER";
+pub(crate) const DRIVER: &str = "libsim_driver.so";
+const NAMES: [&str; 5] = [
+    "libcuda.so",
+    "libcuda.so.1",
+    "libnvidia-ml.so",
+    "libnvidia-ml.so.1",
+    "libamdhip64.so",
+];
 
 /// The built driver: beside this executable, or in cargo's `deps` folder near it.
 pub fn library() -> io::Result<PathBuf> {
     let executable = env::current_exe()?;
-    let places = ["", "deps", "../deps"]
-        .map(|folder| executable.with_file_name(folder).join("libsim_driver.so"));
+    let places =
+        ["", "deps", "../deps"].map(|folder| executable.with_file_name(folder).join(DRIVER));
     // Cargo does not refresh the copy beside a binary unless the driver itself was asked for.
     let newest = places
         .into_iter()
         .filter_map(|path| Some((path.metadata().ok()?.modified().ok()?, path)))
         .max();
-    newest.map(|(_, path)| path).ok_or_else(|| {
-        io::Error::other(format!("no libsim_driver.so near {}", executable.display()))
-    })
+    newest
+        .map(|(_, path)| path)
+        .ok_or_else(|| io::Error::other(format!("no {DRIVER} near {}", executable.display())))
 }
 
 /// What the simulated driver has complained of.
@@ -66,7 +74,7 @@ impl Machine {
             machine: self.clone(),
             folder: new_folder()?,
         };
-        let driver = installation.folder.join("libcuda.so");
+        let driver = installation.folder.join(DRIVER);
         if self.hidden.is_empty() {
             symlink(library()?, &driver)?;
         } else {
@@ -75,16 +83,25 @@ impl Machine {
                 without_symbols(fs::read(library()?)?, &self.hidden)?,
             )?;
         }
-        // The loader sees that all the names are one file, so they share one state.
-        let hip = format!("libamdhip64.so.{}", self.hip_major.unwrap_or(7));
-        for name in [
-            "libcuda.so.1",
-            "libnvidia-ml.so",
-            "libnvidia-ml.so.1",
-            "libamdhip64.so",
-            &hip,
-        ] {
-            symlink(&driver, installation.folder.join(name))?;
+        let majors = [7, 6, 5].map(|major| {
+            (
+                format!("libamdhip64.so.{major}"),
+                major == self.hip_major.unwrap_or(7),
+            )
+        });
+        for (name, present) in NAMES
+            .map(|name| (name.to_owned(), true))
+            .into_iter()
+            .chain(majors)
+        {
+            let path = installation.folder.join(name);
+            if present && !self.no_drivers {
+                // The loader sees that all the names are one file, so they share one state.
+                symlink(&driver, path)?;
+            } else {
+                // An empty file fails to load, and so hides a real library of that name.
+                fs::write(path, "")?;
+            }
         }
         fs::write(installation.folder.join("report"), "")?;
         Ok(installation)

@@ -24,6 +24,7 @@ pub struct Machine {
     pub(crate) variables: BTreeMap<String, String>,
     pub(crate) hidden: Vec<String>,
     pub(crate) hip_major: Option<u32>,
+    pub(crate) no_drivers: bool,
     pub(crate) allow_leaks: bool,
 }
 
@@ -116,6 +117,12 @@ impl Machine {
     /// Integrated devices, for which NVML has no memory figures.
     pub fn unified_memory(self) -> Self {
         self.set("UNIFIED", true)
+    }
+
+    /// No library loads, whatever the real machine has installed.
+    pub fn without_drivers(mut self) -> Self {
+        self.no_drivers = true;
+        self
     }
 
     /// NVIDIA's link-time stub in place of a driver.

@@ -114,9 +114,10 @@ pub(crate) struct CUmemAccessDesc {
 #[repr(C)]
 pub(crate) struct CUmemAllocationProp {
     pub(crate) r#type: c_uint,
-    pub(crate) requestedHandleTypes: c_uint,
+    _handle_types: c_uint,
     pub(crate) location: CUmemLocation,
     pub(crate) win32HandleMetaData: usize,
+    _flags: [u8; 8],
 }
 
 #[doc(alias = "hipMemPoolProps")]
@@ -127,4 +128,5 @@ pub(crate) struct CUmemPoolProps {
     pub(crate) location: CUmemLocation,
     pub(crate) win32SecurityAttributes: usize,
     pub(crate) maxSize: usize,
+    _reserved: [u8; 56],
 }

@@ -4,7 +4,9 @@ use super::{Driver, Handle, Kind, Ordinal, Work};
 use crate::error::{Error, Result, require};
 
 /// The ordinals that both vendors use for the CPU and for no place at all.
+#[doc(alias = "CU_DEVICE_CPU", alias = "hipCpuDeviceId")]
 pub(crate) const HOST: Ordinal = -1;
+#[doc(alias = "CU_DEVICE_INVALID", alias = "hipInvalidDeviceId")]
 pub(crate) const NOWHERE: Ordinal = -2;
 
 #[derive(Default)]

@@ -15,6 +15,7 @@ pub(super) const LARGE_PAGE: usize = 2 << 20;
 const PROMISED_ALIGNMENT: usize = 256;
 /// Host memory holds junk only this far, so that a large allocation stays cheap.
 const HOST_JUNK: usize = 16 << 20;
+const MOST_PINNED: usize = 1 << 40;
 const FREED_RANGES_KEPT: usize = 256;
 const FREED_BYTES_KEPT: usize = 1 << 40;
 
@@ -147,7 +148,7 @@ impl Driver {
         } else {
             0
         };
-        if charge > free || kind == Kind::Pinned && len > installed_memory() {
+        if charge > free || kind == Kind::Pinned && len > MOST_PINNED {
             return Err(Error::OutOfMemory);
         }
         let allocation = self.add(kind, device, len, 0)?;
@@ -303,14 +304,4 @@ impl Driver {
             .map(|found| found.len)
             .sum()
     }
-}
-
-/// No more than this can be pinned.
-fn installed_memory() -> usize {
-    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kib = text
-        .split_whitespace()
-        .nth(1)
-        .and_then(|total| total.parse::<usize>().ok());
-    kib.map_or(usize::MAX, |kib| kib << 10)
 }

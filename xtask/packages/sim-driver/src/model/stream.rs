@@ -9,7 +9,9 @@ use crate::error::{Error, Result};
 use crate::report::refuse;
 
 /// Both vendors give the default streams these handles, and take 0 for the first.
+#[doc(alias = "CU_STREAM_LEGACY")]
 const LEGACY: Handle = 1;
+#[doc(alias = "CU_STREAM_PER_THREAD", alias = "hipStreamPerThread")]
 const PER_THREAD: Handle = 2;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,0 +1,151 @@
+//! The built programs, which `cargo xtask test-gpu` names in the environment.
+
+use std::process::{Command, Output};
+use std::{env, fs};
+
+use gpu_suite::Vendor;
+use memory_core::Result;
+use serde_json::Value;
+
+use crate::case::{Case, LARGE, LATE, NO_DRIVERS, Need, case};
+use crate::rig::{MIB, Rig};
+
+const REPLAY: &str = "GPU_SUITE_REPLAY";
+const BENCH: &str = "GPU_SUITE_BENCH";
+const SHARED: &str = "MEMORY_SHARED_DIR";
+
+pub(crate) fn cases() -> Vec<Case> {
+    vec![
+        case!(g1_replay_refuses_a_gpu_without_a_driver)
+            .on(&[NO_DRIVERS])
+            .needs(&[Need::Simulator, Need::Variables(&[REPLAY])]),
+        case!(replay_runs_a_cache_over_gpu_pinned_and_disk).needs(&[Need::Variables(&[REPLAY])]),
+        case!(real_traces_fit_one_percent_above_their_peak)
+            .on(&[LARGE])
+            .needs(&[Need::Simulator, Need::Variables(&[REPLAY, SHARED])]),
+        case!(the_benchmarks_break_no_rule_and_quote_no_simulated_time)
+            .on(&[LATE])
+            .needs(&[Need::Simulator, Need::Variables(&[BENCH])])
+            .only_for(Vendor::Cuda),
+    ]
+}
+
+fn run(program: &str, arguments: &[&str]) -> Output {
+    let path = env::var_os(program).expect("the case says that it needs this");
+    Command::new(path)
+        .args(arguments)
+        .output()
+        .expect("the program starts")
+}
+
+fn replay(arguments: &[&str]) -> Value {
+    let output = run(REPLAY, &[arguments, &["--json"]].concat());
+    assert!(
+        output.status.success(),
+        "{arguments:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    serde_json::from_slice(&output.stdout).expect("the output is JSON")
+}
+
+fn g1_replay_refuses_a_gpu_without_a_driver(rig: &Rig) -> Result<()> {
+    let (name, trace) = (
+        format!("{}:0", rig.vendor),
+        env::temp_dir().join(format!("one-block-{}.csv", std::process::id())),
+    );
+    fs::write(&trace, "event,id,bytes\nalloc,1,64\n").expect("the temporary folder is writable");
+    let alloc = run(
+        REPLAY,
+        &["alloc", &trace.to_string_lossy(), "--backend", &name],
+    );
+    fs::remove_file(trace).expect("the file is ours");
+    for output in [
+        alloc,
+        run(REPLAY, &["kv", "--tier", &format!("{name}=64MiB")]),
+    ] {
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(2) && said.contains("is installed"),
+            "{}: {said}",
+            output.status
+        );
+    }
+    Ok(())
+}
+
+fn replay_runs_a_cache_over_gpu_pinned_and_disk(rig: &Rig) -> Result<()> {
+    let top = format!("{}:0=4MiB", rig.vendor);
+    let tiers = [
+        "--tier",
+        &top,
+        "--tier",
+        "pinned=8MiB",
+        "--tier",
+        "disk=64MiB",
+    ];
+    let result = replay(&[&["kv", "--block", "4KiB", "--threads", "2"], &tiers[..]].concat());
+    assert_eq!(result["corrupt_blocks"], 0);
+    for tier in 0..3 {
+        assert!(
+            result["tiers"][tier]["hits"].as_u64() > Some(0),
+            "a tier was never read: {result}"
+        );
+    }
+    Ok(())
+}
+
+fn real_traces_fit_one_percent_above_their_peak(rig: &Rig) -> Result<()> {
+    let traces =
+        std::path::Path::new(&env::var_os(SHARED).expect("the case needs this")).join("traces");
+    let files = ["recorded", "public"]
+        .iter()
+        .flat_map(|folder| traces.join(folder).read_dir().expect("a folder of traces"));
+    let paths = files.map(|file| {
+        file.expect("a readable folder")
+            .path()
+            .to_string_lossy()
+            .into_owned()
+    });
+    let paths: Vec<_> = paths.filter(|path| path.ends_with(".csv")).collect();
+    assert!(!paths.is_empty());
+    for path in paths {
+        let alloc = [
+            "alloc",
+            &path,
+            "--backend",
+            &format!("{}:0", rig.vendor),
+            "--repeat",
+            "1",
+        ];
+        let peak = replay(&alloc)["peak_live_bytes"]
+            .as_u64()
+            .expect("a number");
+        let limit = peak + peak / 100 + 16 * MIB as u64;
+        let result = replay(&[&alloc[..], &["--limit", &limit.to_string()]].concat());
+        assert!(
+            result["failed_allocations"] == 0
+                && result["peak_reserved_bytes"]
+                    .as_u64()
+                    .is_some_and(|most| most <= limit),
+            "{path}: {result}"
+        );
+    }
+    Ok(())
+}
+
+fn the_benchmarks_break_no_rule_and_quote_no_simulated_time(_: &Rig) -> Result<()> {
+    let output = run(BENCH, &[]);
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    assert!(
+        text.contains("beside cuMemAllocAsync")
+            && text.contains("beside hipHostMalloc")
+            && !text.contains(" us "),
+        "{text}"
+    );
+    Ok(())
+}

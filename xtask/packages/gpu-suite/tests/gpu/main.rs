@@ -1,0 +1,146 @@
+//! The GPU suite. Every case runs for each vendor in a process of its own: on simulated machines,
+//! or with `GPU_SUITE_HARDWARE` set on the real one, where what cannot run is listed as ignored.
+
+mod backends;
+mod binaries;
+mod capture;
+mod case;
+mod contexts;
+mod copies;
+mod faults;
+mod lifecycle;
+mod pool;
+mod rig;
+mod sharing;
+mod simulator;
+mod staging;
+mod streams;
+
+use std::env;
+use std::process::{Command, ExitCode};
+
+use gpu_suite::Vendor;
+use libtest_mimic::{Arguments, Failed, Trial};
+use sim_harness::Machine;
+
+use crate::case::{Case, Pose};
+use crate::rig::Rig;
+
+/// In a child, the case that it is there to run.
+const CASE: &str = "GPU_SUITE_CASE";
+
+fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
+    let modules = [
+        ("backends", backends::cases()),
+        ("binaries", binaries::cases()),
+        ("capture", capture::cases()),
+        ("contexts", contexts::cases()),
+        ("copies", copies::cases()),
+        ("faults", faults::cases()),
+        ("lifecycle", lifecycle::cases()),
+        ("pool", pool::cases()),
+        ("sharing", sharing::cases()),
+        ("simulator", simulator::cases()),
+        ("staging", staging::cases()),
+        ("streams", streams::cases()),
+    ];
+    modules.into_iter().flat_map(|(module, cases)| {
+        cases.into_iter().flat_map(move |case| {
+            let vendors = Vendor::ALL
+                .into_iter()
+                .filter(move |vendor| case.vendor.is_none_or(|only| only == *vendor));
+            vendors.map(move |vendor| (format!("{vendor}::{module}::{}", case.name), vendor, case))
+        })
+    })
+}
+
+fn run_in_child(name: &str, machine: Option<Machine>) -> Result<(), Failed> {
+    let mut command = Command::new(env::current_exe()?);
+    command.env(CASE, name);
+    let installation = machine.map(|machine| machine.install()).transpose()?;
+    if let Some(installation) = &installation {
+        installation.apply(
+            command
+                .env_remove("CUDA_VISIBLE_DEVICES")
+                .env_remove("HIP_VISIBLE_DEVICES"),
+        );
+    }
+    let output = command.output()?;
+    let report = installation
+        .map(|installation| installation.take_report())
+        .transpose()?
+        .unwrap_or_default();
+    let complaints: Vec<_> = report
+        .violations
+        .iter()
+        .chain(&report.leaks)
+        .take(10)
+        .collect();
+    if output.status.success() && complaints.is_empty() {
+        return Ok(());
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    Err(format!(
+        "{}\n{said}the simulated driver reports {complaints:#?}",
+        output.status
+    )
+    .into())
+}
+
+fn trial(title: String, name: String, machine: Option<Machine>, lacks: Option<String>) -> Trial {
+    match lacks {
+        None => Trial::test(title, move || run_in_child(&name, machine)),
+        Some(need) => {
+            let unmet = format!("needs {need}");
+            Trial::test(title, {
+                let unmet = unmet.clone();
+                move || Err(unmet.into())
+            })
+            .with_kind(unmet)
+            .with_ignored_flag(true)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    if let Ok(wanted) = env::var(CASE) {
+        let (_, vendor, case) = cases()
+            .find(|(name, ..)| *name == wanted)
+            .expect("the parent names a case");
+        return match (case.run)(&Rig::new(vendor)) {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => {
+                eprintln!("error: {error}");
+                ExitCode::FAILURE
+            }
+        };
+    }
+    let mut arguments = Arguments::from_args();
+    let mut trials = Vec::new();
+    if env::var_os("GPU_SUITE_HARDWARE").is_some() {
+        // Cases would otherwise compete for the device's memory.
+        arguments.test_threads = Some(1);
+        let counts = Vendor::ALL.map(|vendor| vendor.devices().map_or(0, |devices| devices.len()));
+        for (name, vendor, case) in cases() {
+            trials.push(trial(
+                name.clone(),
+                name,
+                None,
+                case.lacks(vendor, Some(counts)),
+            ));
+        }
+    } else {
+        for (name, vendor, case) in cases() {
+            for Pose(label, pose) in case.poses {
+                let machine = Some(pose(Machine::new()));
+                trials.push(trial(
+                    format!("{name}::{label}"),
+                    name.clone(),
+                    machine,
+                    case.lacks(vendor, None),
+                ));
+            }
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
