@@ -262,7 +262,9 @@ impl Driver {
         while self.freed.len() > FREED_RANGES_KEPT
             || self.freed.iter().map(|range| range.len).sum::<usize>() > FREED_BYTES_KEPT
         {
-            self.freed.pop_front();
+            if let Some(old) = self.freed.pop_front() {
+                self.forget_addresses(old.start..old.start + old.len);
+            }
         }
     }
 

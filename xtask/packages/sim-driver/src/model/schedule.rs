@@ -216,6 +216,19 @@ impl Driver {
         }
     }
 
+    /// Work may outlive the addresses of memory that was freed in stream order. Once they can be
+    /// handed out again, it must not be taken to race with their next owner.
+    pub(super) fn forget_addresses(&mut self, range: Range<usize>) {
+        let queued = self
+            .streams
+            .values_mut()
+            .flat_map(|stream| &mut stream.queue);
+        let touched = queued.flat_map(|operation| [&mut operation.reads, &mut operation.writes]);
+        touched
+            .filter(|touched| overlap(touched, &range))
+            .for_each(|touched| *touched = 0..0);
+    }
+
     pub(super) fn has_run(&self, stream: Handle, count: u64) -> bool {
         self.streams
             .get(&stream)
