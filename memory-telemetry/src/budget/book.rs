@@ -62,6 +62,8 @@ pub(super) struct Book {
     closed: Vec<Id>,
     /// The threads that wait for room; with none, a release makes no system call.
     pub(super) waiters: usize,
+    /// The calls to its holders that are in progress.
+    pub(super) reclaims: usize,
 }
 
 impl Book {

@@ -65,7 +65,9 @@ impl Capacity {
 
     fn find(key: Key, name: &str, whole: Option<Arc<Self>>) -> Arc<Self> {
         let mut known = lock(&CAPACITIES);
-        if let Some(capacity) = known.get(&key).and_then(Weak::upgrade) {
+        let found = known.get(&key).and_then(Weak::upgrade);
+        // What a parent process holds is already missing from a child's available figure.
+        if let Some(capacity) = found.filter(|found| !found.account.is_inherited()) {
             return capacity;
         }
         let parent = whole.as_ref().map(|whole| &whole.account);

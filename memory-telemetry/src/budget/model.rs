@@ -124,8 +124,8 @@ fn holders_that_spill_into_each_others_full_budgets_do_not_deadlock() {
             spiller.lower.set(other.lease("lower", 0).unwrap()).unwrap();
         }
         let [east, west] = budgets;
-        let other = thread::spawn(move || west.lease("asker", 1).is_err());
-        assert!(east.lease("asker", 1).is_err());
+        let other = thread::spawn(move || west.lease_until("asker", 1, Deadline::NOW).is_err());
+        assert!(east.lease_until("asker", 1, Deadline::NOW).is_err());
         assert!(other.join().unwrap());
     });
 }

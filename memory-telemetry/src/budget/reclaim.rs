@@ -69,7 +69,7 @@ pub(super) fn until_met(
             // What a holder releases may only fall idle in the ones beneath it, as when tiers
             // spill from a pool. Those are asked next, before anyone else gives up live data.
             for subscriber in stack.subscribers[..=top].iter().rev() {
-                let freed = ask(&stack.name, subscriber, missing, deadline);
+                let freed = ask(asker, &stack.name, subscriber, missing, deadline);
                 (short, missing) = need()?;
                 has_progressed |= freed > 0;
                 if freed == 0 {
@@ -92,7 +92,7 @@ pub(super) fn idle_memory(top: &Account) {
         for subscriber in stack.subscribers.iter().rev() {
             let idle = idle_bytes(subscriber);
             if idle > 0 {
-                ask(&stack.name, subscriber, idle, None);
+                ask(top, &stack.name, subscriber, idle, None);
             }
         }
     }
@@ -147,11 +147,17 @@ fn idle_bytes(subscriber: &Weak<dyn Reclaim>) -> u64 {
     subscriber.upgrade().map_or(0, |s| s.idle_bytes() as u64)
 }
 
-fn ask(name: &str, subscriber: &Weak<dyn Reclaim>, bytes: u64, by: Option<Deadline>) -> usize {
+fn ask(
+    asker: &Account,
+    name: &str,
+    subscriber: &Weak<dyn Reclaim>,
+    bytes: u64,
+    by: Option<Deadline>,
+) -> usize {
     let Some(subscriber) = subscriber.upgrade() else {
         return 0;
     };
-    let Some(_asking) = Asking::begin(Arc::as_ptr(&subscriber).addr()) else {
+    let Some(_asking) = Asking::begin(asker, Arc::as_ptr(&subscriber).addr()) else {
         return 0;
     };
     let deadline = by.unwrap_or(Deadline::NEVER).min(PATIENCE.into());
@@ -163,24 +169,26 @@ fn ask(name: &str, subscriber: &Weak<dyn Reclaim>, bytes: u64, by: Option<Deadli
 }
 
 /// Marks a subscriber as being asked on this thread, until dropped, even by a panic.
-struct Asking;
+struct Asking<'a>(&'a Account);
 
-impl Asking {
+impl<'a> Asking<'a> {
     /// `None` if asking would recurse.
-    fn begin(subscriber: usize) -> Option<Self> {
+    fn begin(asker: &'a Account, subscriber: usize) -> Option<Self> {
         let begin = |asked: &RefCell<Vec<usize>>| {
             let mut asked = asked.borrow_mut();
             (asked.len() < DEEPEST && !asked.contains(&subscriber)).then(|| {
                 asked.push(subscriber);
-                Self
+                asker.book().reclaims += 1;
+                Self(asker)
             })
         };
         ASKED.try_with(begin).ok().flatten()
     }
 }
 
-impl Drop for Asking {
+impl Drop for Asking<'_> {
     fn drop(&mut self) {
         ASKED.with(|asked| asked.borrow_mut().pop());
+        self.0.book().reclaims -= 1;
     }
 }

@@ -160,3 +160,25 @@ fn reclaiming_by_hand_reports_what_came_back() {
     assert_eq!(budget.reclaim(20, Deadline::NOW), 20);
     assert_eq!(budget.reclaim(u64::MAX, Deadline::NEVER), 30);
 }
+
+#[test]
+fn a_request_with_no_deadline_sees_out_a_reclaim_that_another_thread_began() {
+    let budget = budget(100);
+    // The first call takes all that is idle, and is still at work when the second finds nothing.
+    let pool = Holder::new(&budget, "pool", 100, |pool, _| {
+        let is_first = pool.idle.swap(0, SeqCst) > 0;
+        if is_first {
+            eventually("the second request asks again", || pool.asked() >= 2);
+        } else if pool.asked() == 0 {
+            return 0;
+        }
+        pool.give(50)
+    });
+    pool.idle.store(100, SeqCst);
+    thread::scope(|scope| {
+        let first = scope.spawn(|| budget.lease("first", 10));
+        eventually("the first request asks", || pool.idle.load(SeqCst) == 0);
+        let _second = budget.lease("second", 10).unwrap();
+        assert_eq!(first.join().unwrap().unwrap().bytes(), 10);
+    });
+}
