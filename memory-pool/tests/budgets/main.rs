@@ -1,7 +1,9 @@
 //! Pools and tiers that share a budget.
 #![cfg(all(feature = "telemetry", not(loom)))]
 
+mod fork;
 mod pools;
+mod tiers;
 
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 

@@ -132,3 +132,21 @@ fn a_budget_and_a_pool_conform_in_either_order() {
     conformance::check(Pool::new(budget.wrap("beneath", HostBackend::new())).unwrap()).unwrap();
     assert_eq!(budget.held_bytes(), 0);
 }
+
+#[test]
+fn requests_that_fit_beside_all_live_bytes_need_no_deadline_even_on_many_threads() {
+    for growth in GROWTHS {
+        let (budget, faults) = (budget(40 * MIB), Faults::new());
+        let pools = ["a", "b", "c", "d"].map(|name| pool(&budget, name, growth, &faults));
+        let work = |seed: usize| {
+            for turn in 0..400 {
+                let size = (1 + (seed + turn) % 4) * MIB;
+                let mut block = pools[(seed / 4 + turn / 8) % 4].alloc(size).unwrap();
+                block.as_bytes_mut().unwrap()[size - 1] = 1;
+                thread::yield_now();
+            }
+        };
+        thread::scope(|scope| (0..8).for_each(|seed| drop(scope.spawn(move || work(seed)))));
+        assert_eq!(budget.peak_bytes(), 40 << 20, "the pools never competed");
+    }
+}
