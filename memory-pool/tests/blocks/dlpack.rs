@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use memory_core::prelude::*;
-use memory_core::{DType, Tensor};
+use memory_core::{Access, DType, StorageKind, Tensor};
 use memory_disk::DiskStorage;
 use memory_pool::DlpackTensor;
 
@@ -96,6 +96,16 @@ fn device_memory_is_ordered_behind_its_streams_and_needs_its_device() {
     assert_eq!(consumer.passed(), 0);
     assert_eq!(back.get::<i32>(&[2, 3]).unwrap(), 11);
     assert_eq!(consumer.passed(), 1);
+}
+
+#[test]
+fn unified_memory_that_the_cpu_may_not_touch_stays_that_way() {
+    let device = Memory::new(Pretend::new(StorageKind::Unified(3), Access::Opaque));
+    let exported = DlpackTensor::export(matrix(&device), None).unwrap();
+    let exported = exported.import(None).unwrap_err().into_buffers().unwrap();
+    let back = exported.import(Some(&device.erased())).unwrap();
+    assert_eq!(back.region().access(), Access::Opaque);
+    assert_eq!(back.get::<i32>(&[2, 3]).unwrap(), 11);
 }
 
 #[test]

@@ -6,8 +6,8 @@
 use std::ptr;
 
 use memory_core::{
-    Deadline, Error, ErrorKind, Failed, Region, RegionMut, Result, Span, StorageKind, Stream,
-    Tensor,
+    Access, Deadline, Error, ErrorKind, Failed, Region, RegionMut, Result, Span, StorageKind,
+    Stream, Tensor,
 };
 
 use super::DlpackTensor;
@@ -55,9 +55,14 @@ impl DlpackTensor {
             Ok(described) => described,
             Err(error) => return Err(Failed::new(error, kept.pop())),
         };
+        let access = kept[0].region().span().access();
         // SAFETY: the vectors hold the region, the shape and the strides in place, and are `Send`.
         // The region vouches for its bytes, and its work has finished or is ahead of `stream`.
-        let exported = unsafe { Self::assemble(abi::VERSION, flags, dl_tensor, (kept, numbers)) };
+        let mut exported =
+            unsafe { Self::assemble(abi::VERSION, flags, dl_tensor, (kept, numbers)) };
+        if access == Access::Opaque {
+            exported.host_access = access;
+        }
         stream.inspect(|stream| exported.streams.insert(stream));
         Ok(exported)
     }

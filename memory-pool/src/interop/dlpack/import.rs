@@ -3,7 +3,7 @@
 
 use std::slice;
 
-use memory_core::{Access, DType, Error, ErrorKind, Failed, Memory, Region, Result};
+use memory_core::{Access, BackendInfo, DType, Error, ErrorKind, Failed, Memory, Region, Result};
 use memory_core::{StorageKind, Tensor};
 
 use super::abi::{self, DLDevice, DLTensor};
@@ -151,7 +151,12 @@ fn place(
     let kind = match raw.device_type {
         abi::CPU => return Ok((StorageKind::System, host_access)),
         abi::CUDA_HOST | abi::ROCM_HOST => return Ok((StorageKind::Pinned, host_access)),
-        abi::CUDA_MANAGED => return Ok((StorageKind::Unified(ordinal()?), host_access)),
+        abi::CUDA_MANAGED => match device.map(|device| device.info()) {
+            // On some devices the CPU may not touch unified memory while any kernel runs.
+            Some(info) if is_guarded_unified(info) => info.kind(),
+            _ if host_access == Access::Opaque => StorageKind::Unified(ordinal()?),
+            _ => return Ok((StorageKind::Unified(ordinal()?), host_access)),
+        },
         abi::CUDA => StorageKind::Device(ordinal()?),
         abi::ROCM => StorageKind::RocmDevice(ordinal()?),
         _ => return Err(unknown()),
@@ -163,6 +168,10 @@ fn place(
             "it is in {kind:?}; pass memory of that device"
         )))
     }
+}
+
+fn is_guarded_unified(info: &BackendInfo) -> bool {
+    matches!(info.kind(), StorageKind::Unified(_)) && info.access() == Access::Opaque
 }
 
 fn invalid(detail: String) -> Error {

@@ -31,7 +31,7 @@ use super::abi::{
 /// ```
 pub struct DlpackTensor {
     managed: Managed,
-    /// What the CPU may do with the memory, if it can address it.
+    /// What the CPU may do with host or unified memory.
     pub(super) host_access: Access,
     pub(super) streams: StreamSet,
 }
@@ -149,7 +149,9 @@ impl DlpackTensor {
     /// last, nor reads them if they are imported for writing.
     #[must_use]
     pub unsafe fn assume_exclusive(mut self) -> Self {
-        self.host_access = Access::Direct;
+        if self.host_access == Access::Shared {
+            self.host_access = Access::Direct;
+        }
         self
     }
 
