@@ -8,40 +8,42 @@ use crate::{Label, PageType, Request};
 ///
 /// Only what holds for every byte is claimed. The default claims nothing.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[repr(align(4))]
 #[must_use]
-pub struct Granted {
-    node: u16,
-    page_type: PageType,
-    flags: u8,
-}
+pub struct Granted(
+    /// One word, so that it moves in a register: the node, the page type, and flags.
+    u32,
+);
 
-const ON_NODE: u8 = 1;
-const LOCKED: u8 = 2;
-const DIRECT_IO: u8 = 4;
-const ZEROED: u8 = 8;
+const NODE: u32 = 0xFFFF;
+const ON_NODE: u32 = 1 << 16;
+const LOCKED: u32 = 1 << 17;
+const DIRECT_IO: u32 = 1 << 18;
+const ZEROED: u32 = 1 << 19;
+const PAGE_TYPE_SHIFT: u32 = 24;
+const PAGE_TYPE: u32 = 0xFF << PAGE_TYPE_SHIFT;
 
 impl Granted {
     #[inline]
-    fn with_flag(mut self, flag: u8, on: bool) -> Self {
-        self.flags = if on {
-            self.flags | flag
-        } else {
-            self.flags & !flag
-        };
-        self
+    fn with_field(self, field: u32, bits: u32) -> Self {
+        Self(self.0 & !field | bits)
+    }
+
+    #[inline]
+    fn with_flag(self, flag: u32, on: bool) -> Self {
+        self.with_field(flag, if on { flag } else { 0 })
     }
 
     /// Claims a page type.
-    pub fn with_page_type(mut self, page_type: PageType) -> Self {
-        self.page_type = page_type;
-        self
+    pub fn with_page_type(self, page_type: PageType) -> Self {
+        self.with_field(PAGE_TYPE, (page_type as u32) << PAGE_TYPE_SHIFT)
     }
 
     /// Claims that all of it was placed on one NUMA node, or withdraws the claim.
-    pub fn with_node(mut self, node: Option<u16>) -> Self {
-        self.node = node.unwrap_or(0);
-        self.with_flag(ON_NODE, node.is_some())
+    pub fn with_node(self, node: Option<u16>) -> Self {
+        self.with_field(
+            ON_NODE | NODE,
+            node.map_or(0, |node| ON_NODE | u32::from(node)),
+        )
     }
 
     /// Claims that it cannot be swapped out.
@@ -56,44 +58,38 @@ impl Granted {
 
     /// The page type.
     pub fn page_type(self) -> PageType {
-        self.page_type
+        let stored = |page_type: &PageType| *page_type as u32 == self.0 >> PAGE_TYPE_SHIFT;
+        PageType::ALL.into_iter().find(stored).unwrap_or_default()
     }
 
     /// The NUMA node on which all of it was placed.
     pub fn node(self) -> Option<u16> {
-        (self.flags & ON_NODE != 0).then_some(self.node)
+        (self.0 & ON_NODE != 0).then_some((self.0 & NODE) as u16)
     }
 
     /// Whether it cannot be swapped out.
     pub fn is_locked(self) -> bool {
-        self.flags & LOCKED != 0
+        self.0 & LOCKED != 0
     }
 
     /// Whether its I/O bypasses the page cache.
     pub fn is_direct_io(self) -> bool {
-        self.flags & DIRECT_IO != 0
+        self.0 & DIRECT_IO != 0
     }
 
     /// What holds for both `self` and `other`.
     pub fn intersect(self, other: Self) -> Self {
-        let same_pages = self.page_type == other.page_type;
-        Self {
-            node: 0,
-            page_type: if same_pages {
-                self.page_type
-            } else {
-                PageType::Default
-            },
-            flags: self.flags & other.flags,
-        }
-        .with_node(self.node().filter(|&node| other.node() == Some(node)))
+        let differing = [ON_NODE | NODE, LOCKED, DIRECT_IO, PAGE_TYPE]
+            .into_iter()
+            .filter(|field| (self.0 ^ other.0) & field != 0);
+        differing.fold(self, |common, field| common.with_field(field, 0))
     }
 }
 
 impl fmt::Debug for Granted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Granted")
-            .field("page_type", &self.page_type)
+            .field("page_type", &self.page_type())
             .field("node", &self.node())
             .field("locked", &self.is_locked())
             .field("direct_io", &self.is_direct_io())
@@ -190,6 +186,6 @@ impl Allocation {
     /// Whether every byte was zero when it was handed out. It means nothing on release.
     #[inline]
     pub fn is_zeroed(&self) -> bool {
-        self.granted.flags & ZEROED != 0
+        self.granted.0 & ZEROED != 0
     }
 }

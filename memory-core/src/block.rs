@@ -148,6 +148,7 @@ impl Block {
     }
 
     #[cold]
+    #[inline(never)]
     fn release_after_streams(&mut self) {
         let mut streams = self.streams.take();
         if let Some(whole) = &self.whole {
@@ -180,7 +181,7 @@ impl Block {
 }
 
 impl Drop for Block {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.whole.is_none() && self.streams.is_empty() && self.allocation.size() != 0 {
             // SAFETY: this block owns the allocation, no stream uses it, and safe code can have

@@ -40,7 +40,7 @@ impl<B: Backend + ?Sized> Memory<B> {
     }
 
     /// Allocates `size` bytes, which are initialised but unspecified.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, size: usize) -> Result<Block> {
         self.alloc_with(Request::new(size))
     }
@@ -55,13 +55,29 @@ impl<B: Backend + ?Sized> Memory<B> {
     #[inline(always)]
     pub fn alloc_with(&self, request: Request<'_>) -> Result<Block> {
         request.check()?;
+        if request.size() == 0 || request.stream().is_some() || request.is_zeroed() {
+            return self.alloc_and_prepare(request);
+        }
+        // SAFETY: the request passed its check and is not empty, and the allocation is new and
+        // from the backend of this home.
+        unsafe {
+            Ok(Block::new(
+                self.backend.allocate(&request)?,
+                self.home.tether(),
+            ))
+        }
+    }
+
+    /// The rest of `alloc_with`, kept apart so that a plain block is built in registers.
+    #[inline(never)]
+    fn alloc_and_prepare(&self, request: Request<'_>) -> Result<Block> {
         let allocation = if request.size() == 0 {
             Allocation::new(
                 request.align().max(self.backend.info().alignment()),
                 &request,
             )
         } else {
-            // SAFETY: the request passed its check and is not empty.
+            // SAFETY: the request passed its check in `alloc_with` and is not empty.
             unsafe { self.backend.allocate(&request) }?
         };
         // SAFETY: the allocation is empty, or new and from the backend of this home.

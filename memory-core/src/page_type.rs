@@ -24,6 +24,16 @@ pub enum PageType {
 }
 
 impl PageType {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Default,
+        Self::Small,
+        Self::TransparentHuge,
+        Self::Huge2MB,
+        Self::Huge16MB,
+        Self::Huge1GB,
+        Self::Huge16GB,
+    ];
+
     /// The size of a reserved huge page; `None` for the types whose size depends on the system.
     pub const fn huge_size(self) -> Option<usize> {
         match self {

@@ -70,7 +70,7 @@ impl<T> Drop for Root<T> {
                     .wrapping_sub(dropped)
             })
         };
-        // The sum is negative if clones, which the shared count holds, were dropped on tallies.
+        // The sum is negative if tethers that the shared count holds were dropped on tallies.
         let outstanding = (outstanding.cast_signed() / 2).cast_unsigned();
         // SAFETY: the bias is given up here, once.
         unsafe { adjust(self.0, outstanding.wrapping_sub(BIAS)) }
@@ -154,15 +154,27 @@ impl<T> Tether<T> {
         unsafe { self.0.as_ref() }
     }
 
+    /// Takes this tether off the count when its thread has no open tally.
+    ///
+    /// # Safety
+    ///
+    /// The tether is still counted, and is not used again.
     #[cold]
-    fn first_tally(&self) -> Option<&Tally> {
-        // Not waiting for the lock also spares a forked child one that nobody will release.
-        let closed = self.counted().closed.try_lock().ok()?;
-        if *closed {
-            None
-        } else {
-            self.counted().tallies.get_or(Tally::default)
+    #[inline(never)]
+    unsafe fn drop_untallied(counted: NonNull<Counted<T>>) {
+        {
+            // SAFETY: the tether keeps it alive.
+            let counted = unsafe { counted.as_ref() };
+            // A tally for this thread's later drops. Not waiting for the lock spares a forked
+            // child one that nobody will release.
+            if let Ok(closed) = counted.closed.try_lock()
+                && !*closed
+            {
+                counted.tallies.get_or(Tally::default);
+            }
         }
+        // SAFETY: the caller gives its tether up.
+        unsafe { adjust(counted, usize::MAX) }
     }
 }
 
@@ -185,10 +197,10 @@ impl<T> Deref for Tether<T> {
 impl<T> Drop for Tether<T> {
     #[inline]
     fn drop(&mut self) {
-        let tally = self.counted().tallies.get().or_else(|| self.first_tally());
+        let tally = self.counted().tallies.get();
         if tally.is_none_or(|tally| tally.dropped.fetch_add(2, Ordering::AcqRel) & CLOSED != 0) {
             // SAFETY: no open tally took the drop, so this tether is still counted.
-            unsafe { adjust(self.0, usize::MAX) }
+            unsafe { Self::drop_untallied(self.0) }
         }
     }
 }

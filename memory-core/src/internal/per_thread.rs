@@ -113,19 +113,31 @@ impl<T> Drop for Table<T> {
 /// updated with a plain load and store. When that thread exits, a later one inherits the value and
 /// sees its writes. A thread that is exiting, or is beyond the 4096th alive, gets `None` and must
 /// fall back on something shared.
-pub struct PerThread<T: Send + Sync>(Table<Table<Padded<T>>>);
+pub struct PerThread<T: Send + Sync> {
+    /// The first slots, which are all that most programs have, are one load away.
+    near: Table<Padded<T>>,
+    /// The other rows. Row 0 is unused.
+    far: Table<Table<Padded<T>>>,
+}
 
 impl<T: Send + Sync> PerThread<T> {
     /// No values yet.
     pub const fn new() -> Self {
-        Self(Table::new())
+        Self {
+            near: Table::new(),
+            far: Table::new(),
+        }
     }
 
     /// This thread's value, if it has been made.
     #[inline]
     pub fn get(&self) -> Option<&T> {
         let slot = SLOT.get();
-        Some(&self.0.get(slot / ROW)?.get(slot % ROW)?.0)
+        if slot < ROW {
+            return Some(&self.near.get(slot)?.0);
+        }
+        std::hint::cold_path();
+        Some(&self.far.get(slot / ROW)?.get(slot % ROW)?.0)
     }
 
     /// This thread's value, made if need be.
@@ -135,15 +147,23 @@ impl<T: Send + Sync> PerThread<T> {
     }
 
     #[cold]
+    #[inline(never)]
     fn insert(&self, make: impl FnOnce() -> T) -> Option<&T> {
         let slot = claim_slot();
-        let row = self.0.get_or(slot / ROW, Table::new)?;
+        let row = if slot < ROW {
+            &self.near
+        } else {
+            self.far.get_or(slot / ROW, Table::new)?
+        };
         Some(&row.get_or(slot % ROW, || Padded(make()))?.0)
     }
 
     /// The values of all threads, living or not.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().flat_map(Table::iter).map(|value| &value.0)
+        self.near
+            .iter()
+            .chain(self.far.iter().flat_map(Table::iter))
+            .map(|value| &value.0)
     }
 }
 

@@ -60,76 +60,103 @@ impl Caches {
     /// Runs `work` on this thread's shelves, unless it has none or they are being drained.
     #[inline(always)]
     fn with_own<R>(&self, work: impl FnOnce(&mut Shelves) -> Option<R>) -> Option<R> {
-        let cache = self.threads.get_or(|| Cache {
-            shelves: Stash::new(Shelves::new()),
-            bytes: 0.into(),
-        })?;
+        let cache = self.threads.get()?;
         let counted = |shelves: &mut Shelves| {
-            let result = work(shelves);
+            let result = work(shelves)?;
             cache.bytes.store(shelves.bytes(), Ordering::Relaxed);
-            result
+            Some(result)
         };
         // SAFETY: `PerThread` gives this cache to one live thread, no `work` in this file comes
         // back here, and there is one gate.
         unsafe { cache.shelves.enter(&self.gate, counted) }
     }
 
-    #[inline(always)]
-    pub(super) fn take(&self, class: Class, state: &SpinLock<State>) -> Option<Piece> {
-        self.with_own(|shelves| {
-            shelves
-                .pop(class)
-                .or_else(|| self.refill(shelves, class, state))
-        })
+    fn create_own(&self) {
+        self.threads.get_or(|| Cache {
+            shelves: Stash::new(Shelves::new()),
+            bytes: 0.into(),
+        });
     }
 
-    /// Keeps `piece` for this thread. Returns `false` if it cannot.
     #[inline(always)]
-    pub(super) fn put(&self, class: Class, piece: Piece, state: &SpinLock<State>) -> bool {
+    pub(super) fn take(&self, class: Class, state: &SpinLock<State>) -> Option<Piece> {
+        self.with_own(|shelves| shelves.pop(class))
+            .or_else(|| self.refill_and_take(class, state))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refill_and_take(&self, class: Class, state: &SpinLock<State>) -> Option<Piece> {
+        self.create_own();
+        self.with_own(|shelves| self.refill(shelves, class, state))
+    }
+
+    /// Keeps `piece` for this thread if that needs no further work, and returns whether it did.
+    #[inline(always)]
+    pub(super) fn put(&self, class: Class, piece: Piece) -> bool {
         let keep = |shelves: &mut Shelves| {
-            shelves.push(class, piece);
-            if shelves.bytes() > self.capacity || shelves.count(class) > MOST_IN_A_CLASS {
-                self.flush(shelves, class, state);
+            let fits = shelves.bytes() + class.size() <= self.capacity && shelves.has_slot(class);
+            fits.then(|| shelves.push(class, piece))
+        };
+        self.with_own(keep).is_some()
+    }
+
+    /// Keeps `piece` for this thread, making room for it. Returns `false` if it has no cache now.
+    pub(super) fn flush_and_put(
+        &self,
+        class: Class,
+        piece: Piece,
+        state: &SpinLock<State>,
+    ) -> bool {
+        self.create_own();
+        let keep = |shelves: &mut Shelves| {
+            if shelves.bytes() + class.size() > self.capacity {
+                self.flush(shelves, Class::all(), state);
+            } else if shelves.count(class) >= MOST_IN_A_CLASS {
+                self.flush(shelves, [class].into_iter(), state);
             }
+            shelves.push(class, piece);
             Some(())
         };
         self.with_own(keep).is_some()
     }
 
-    #[cold]
     fn refill(
         &self,
         shelves: &mut Shelves,
         class: Class,
         state: &SpinLock<State>,
     ) -> Option<Piece> {
-        let room = (self.capacity - shelves.bytes()) / class.size + 1;
+        let room = (self.capacity - shelves.bytes()) / class.size() + 1;
         let mut state = state.lock();
         let passed_on = state.depot.count(class).min(BATCH).min(room);
         for _ in 0..passed_on {
             shelves.push(class, state.depot.pop(class)?);
         }
-        state.used += passed_on * class.size;
+        state.used += passed_on * class.size();
         if passed_on == 0 {
-            let fresh = (FRESH_BYTES / class.size).clamp(1, BATCH).min(room);
+            let fresh = (FRESH_BYTES / class.size()).clamp(1, BATCH).min(room);
             (0..fresh)
-                .map_while(|_| state.take_idle(class.size))
+                .map_while(|_| state.take_idle(class.size()))
                 .for_each(|piece| shelves.push(class, piece));
         }
         shelves.pop(class)
     }
 
-    /// Passes on the older half of `class`, or of every class if the cache is over its capacity.
-    #[cold]
-    fn flush(&self, shelves: &mut Shelves, class: Class, state: &SpinLock<State>) {
-        let everything = shelves.bytes() > self.capacity;
+    /// Passes on the older half of each of `classes`.
+    fn flush(
+        &self,
+        shelves: &mut Shelves,
+        classes: impl Iterator<Item = Class>,
+        state: &SpinLock<State>,
+    ) {
         let mut state = state.lock();
-        for class in Class::all().filter(|other| everything || other.index == class.index) {
+        for class in classes {
             for piece in shelves.take_oldest(class, shelves.count(class).div_ceil(2)) {
-                let has_room = state.depot.bytes() + class.size <= self.capacity;
+                let has_room = state.depot.bytes() + class.size() <= self.capacity;
                 if has_room && state.depot.count(class) < 2 * MOST_IN_A_CLASS {
                     state.depot.push(class, piece);
-                    state.used -= class.size;
+                    state.used -= class.size();
                 } else {
                     state.free_idle(piece.node);
                 }

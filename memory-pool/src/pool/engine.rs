@@ -19,8 +19,8 @@ use crate::placement::NodeId;
 /// given no deadline.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
-/// The top of a token is a [`ScopeId`], and the bottom a node, with this bit if it has a class's
-/// size. Node ids leave the bit free.
+/// A token's low half is a node. With this bit, which node ids leave free, the high half is a
+/// packed [`Class`]; without it, a [`ScopeId`].
 const CACHEABLE: u64 = 1 << 31;
 
 /// How memory is got from the upstream.
@@ -54,25 +54,29 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
-        let plain = request.stream().is_none() && request.align() <= self.granule;
         let mut size = self.rounded(request.size());
-        let mut flags = 0;
-        if plain && !self.fork.is_inherited() {
+        let mut tag = 0;
+        if request.stream().is_none()
+            && request.align() <= self.granule
+            && !self.fork.is_inherited()
+        {
             let piece = if size <= self.caches.largest() {
                 let class = Class::of(size);
-                (size, flags) = (class.size, CACHEABLE);
+                (size, tag) = (class.size(), CACHEABLE | u64::from(class.to_bits()) << 32);
                 self.caches.take(class, &self.state)
             } else {
                 self.take_large(size)
             };
             if let Some(piece) = piece {
-                return Ok(receipt(piece, flags, request));
+                return Ok(receipt(piece, tag, request));
             }
         }
+        // Only a request on a stream has a scope, and such a request has no class.
         let (piece, scope) = self.obtain(size, *request)?;
-        Ok(receipt(piece, flags | u64::from(scope) << 32, request))
+        Ok(receipt(piece, tag | u64::from(scope) << 32, request))
     }
 
+    #[inline(never)]
     fn take_large(&self, size: usize) -> Option<Piece> {
         self.state.lock().take_idle(size)
     }
@@ -84,21 +88,37 @@ impl Engine {
             return;
         }
         let token = allocation.token();
-        let (node, scope) = ((token % CACHEABLE) as NodeId, (token >> 32) as ScopeId);
-        if !streams.is_empty() || scope != 0 {
-            return self.free_ordered(node, scope, streams);
-        }
-        if token & CACHEABLE != 0 {
-            let class = Class::of(self.rounded(allocation.size()));
+        let (node, high) = ((token % CACHEABLE) as NodeId, (token >> 32) as u32);
+        if token & CACHEABLE == 0 {
+            if streams.is_empty() && high == 0 {
+                self.free_central(node);
+            } else {
+                self.free_ordered(node, high, streams);
+            }
+        } else if streams.is_empty() {
             let piece = Piece {
                 addr: allocation.addr(),
                 node,
                 granted: allocation.granted(),
             };
-            if self.caches.put(class, piece, &self.state) {
-                return;
+            if !self.caches.put(Class::from_bits(high), piece) {
+                self.free_uncached(Class::from_bits(high), piece);
             }
+        } else {
+            self.free_ordered(node, 0, streams);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_uncached(&self, class: Class, piece: Piece) {
+        if !self.caches.flush_and_put(class, piece, &self.state) {
+            self.free_central(piece.node);
+        }
+    }
+
+    #[inline(never)]
+    fn free_central(&self, node: NodeId) {
         let mut state = self.state.lock();
         let merged = state.free_idle(node);
         if state.reserved - state.used > self.idle_threshold {
@@ -154,8 +174,8 @@ impl Engine {
 }
 
 #[inline(always)]
-fn receipt(piece: Piece, flags: u64, request: &Request<'_>) -> Allocation {
+fn receipt(piece: Piece, tag: u64, request: &Request<'_>) -> Allocation {
     Allocation::new(piece.addr, request)
-        .with_token(u64::from(piece.node) | flags)
+        .with_token(u64::from(piece.node) | tag)
         .with_granted(piece.granted)
 }

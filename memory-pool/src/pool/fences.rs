@@ -78,15 +78,18 @@ impl Engine {
         }
     }
 
-    /// Waits for everything that has been freed so far. Returns whether no lane is left.
-    pub(super) fn harvest_all(&self, deadline: Deadline) -> bool {
-        // A lane needs two fences at most: one recorded earlier, and one for what came after it.
-        let most = 2 * self.state.lock().lanes.count();
-        for _ in 0..most {
-            if !matches!(self.harvest_by(deadline), Ok(Harvest::Ripened)) {
+    /// Waits for everything that has been freed so far.
+    pub(super) fn harvest_all(&self, deadline: Deadline) {
+        // A lane needs two fences: one recorded earlier, and one for what came after it. The third
+        // round is a second chance for a driver call that failed.
+        let rounds = 3 * self.state.lock().lanes.count();
+        for _ in 0..rounds {
+            if matches!(
+                self.harvest_by(deadline),
+                Ok(Harvest::Pending | Harvest::Nothing)
+            ) {
                 break;
             }
         }
-        self.state.lock().lanes.is_empty()
     }
 }

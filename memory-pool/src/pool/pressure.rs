@@ -63,12 +63,14 @@ impl Engine {
         // Memory that only waits for a fence is reused before the pool grows.
         let mut trouble = self.harvest(Duration::ZERO).err();
         let mut patience: Option<Deadline> = None;
-        let mut upstream_deadline: Option<Deadline> = None;
+        // The pool makes what room it can before it spends any of the deadline upstream.
+        let mut upstream_turn: Option<Deadline> = None;
         let mut drained = None;
         let mut backoff = Backoff::new();
         let mut rounds: u32 = 0;
         loop {
-            let shortage = match self.attempt(want, patience.is_some(), upstream_deadline.take())? {
+            let upstream_deadline = deadline.map(|_| upstream_turn.take().unwrap_or(Deadline::NOW));
+            let shortage = match self.attempt(want, patience.is_some(), upstream_deadline)? {
                 Attempt::Got(piece) => return Ok(piece),
                 Attempt::Short(shortage) => shortage,
             };
@@ -92,7 +94,7 @@ impl Engine {
             match waiting {
                 Some(deadline) => {
                     backoff.pause(deadline);
-                    upstream_deadline = Some(deadline.min(UPSTREAM_TURN.into()));
+                    upstream_turn = Some(deadline.min(UPSTREAM_TURN.into()));
                 }
                 None => {
                     let error = self.explain(shortage.refusal, &want.request);

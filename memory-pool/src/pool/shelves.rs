@@ -6,33 +6,47 @@ use super::state::Piece;
 pub(super) const LARGEST: usize = 64 << 10;
 /// Eight classes to a doubling, so rounding wastes at most an eighth.
 const STEP_BITS: u32 = 3;
-pub(super) const CLASSES: usize = 128;
+const CLASSES: usize = 128;
 
-/// A size class of small blocks.
-#[derive(Clone, Copy)]
-pub(super) struct Class {
-    pub(super) index: usize,
-    pub(super) size: usize,
-}
+/// A size class of small blocks: its size, above a byte that holds its index.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Class(u32);
 
 impl Class {
     /// The class for `size` bytes, from 1 to [`LARGEST`]. If `size` is a multiple of some power of
     /// two, so is the class's size.
     #[inline]
     pub(super) fn of(size: usize) -> Self {
-        let last = size - 1;
+        let last = size as u32 - 1;
         let shift = (last | 1 << STEP_BITS).ilog2() - STEP_BITS;
         let step = last >> shift;
-        Self {
-            index: ((shift as usize) << STEP_BITS) + step,
-            size: (step + 1) << shift,
-        }
+        Self((step + 1) << shift << 8 | ((shift << STEP_BITS) + step))
     }
 
     /// Every class, small ones first.
     pub(super) fn all() -> impl Iterator<Item = Self> {
-        let next = |class: &Self| (class.size < LARGEST).then(|| Self::of(class.size + 1));
+        let next = |class: &Self| (class.size() < LARGEST).then(|| Self::of(class.size() + 1));
         std::iter::successors(Some(Self::of(1)), next)
+    }
+
+    #[inline]
+    pub(super) fn size(self) -> usize {
+        (self.0 >> 8) as usize
+    }
+
+    #[inline]
+    fn index(self) -> usize {
+        self.0 as usize % CLASSES
+    }
+
+    #[inline]
+    pub(super) fn to_bits(self) -> u32 {
+        self.0
+    }
+
+    #[inline]
+    pub(super) fn from_bits(bits: u32) -> Self {
+        Self(bits)
     }
 }
 
@@ -56,19 +70,26 @@ impl Shelves {
 
     #[inline]
     pub(super) fn count(&self, class: Class) -> usize {
-        self.shelves[class.index % CLASSES].len()
+        self.shelves[class.index()].len()
+    }
+
+    /// Whether a [`push`](Self::push) would need no more table space.
+    #[inline]
+    pub(super) fn has_slot(&self, class: Class) -> bool {
+        let shelf = &self.shelves[class.index()];
+        shelf.len() != shelf.capacity()
     }
 
     #[inline]
     pub(super) fn push(&mut self, class: Class, piece: Piece) {
-        self.shelves[class.index % CLASSES].push(piece);
-        self.bytes += class.size;
+        self.shelves[class.index()].push(piece);
+        self.bytes += class.size();
     }
 
     #[inline]
     pub(super) fn pop(&mut self, class: Class) -> Option<Piece> {
-        let piece = self.shelves[class.index % CLASSES].pop()?;
-        self.bytes -= class.size;
+        let piece = self.shelves[class.index()].pop()?;
+        self.bytes -= class.size();
         Some(piece)
     }
 
@@ -78,7 +99,7 @@ impl Shelves {
         class: Class,
         count: usize,
     ) -> impl Iterator<Item = Piece> {
-        self.bytes -= count * class.size;
-        self.shelves[class.index].drain(..count)
+        self.bytes -= count * class.size();
+        self.shelves[class.index()].drain(..count)
     }
 }

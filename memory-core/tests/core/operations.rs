@@ -1,0 +1,215 @@
+//! Operations and streams hold memory back until the work has stopped.
+#![allow(unsafe_code)]
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use memory_core::prelude::*;
+use memory_core::{Fence, Operation, Progress, Queue, Signal};
+
+use crate::counted;
+
+const LONG: Duration = Duration::from_secs(60);
+const SHORT: Duration = Duration::from_millis(30);
+
+/// Work whose progress the test sets.
+#[derive(Debug)]
+struct Manual(Mutex<Progress>);
+
+// SAFETY: no work touches memory, and the tests never restart what has stopped.
+unsafe impl Signal for Manual {
+    fn poll(&self) -> Progress {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+impl Manual {
+    fn running() -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Progress::Running)))
+    }
+
+    fn set(&self, progress: Progress) {
+        *self.0.lock().unwrap() = progress;
+    }
+}
+
+fn fault() -> Error {
+    Error::new(ErrorKind::Device, "copy", "the link went down")
+}
+
+/// An operation whose buffer is a sender, so that the receiver learns when it is dropped.
+fn watched(work: &Arc<Manual>) -> (Operation<mpsc::Sender<()>>, mpsc::Receiver<()>) {
+    let (buffer, dropped) = mpsc::channel();
+    (
+        Operation::start(buffer, |_| Fence::new(work.clone())),
+        dropped,
+    )
+}
+
+#[test]
+fn buffers_are_held_until_abandoned_work_stops() {
+    type Abandon = fn(Operation<mpsc::Sender<()>>, &Manual);
+    let ways: [Abandon; 3] = [
+        |operation, _| drop(operation),
+        |operation, _| {
+            let failed = operation.wait(Deadline::NOW).unwrap_err();
+            assert_eq!(failed.error().kind(), ErrorKind::TimedOut);
+            assert!(failed.into_buffers().is_none());
+        },
+        |operation, work| {
+            work.set(Progress::Failing(fault()));
+            assert!(operation.wait(LONG).unwrap_err().into_buffers().is_none());
+        },
+    ];
+    for abandon in ways {
+        let work = Manual::running();
+        let (operation, dropped) = watched(&work);
+        abandon(operation, &work);
+        assert_eq!(
+            dropped.recv_timeout(SHORT),
+            Err(mpsc::RecvTimeoutError::Timeout)
+        );
+        work.set(Progress::Failed(fault()));
+        assert_eq!(
+            dropped.recv_timeout(LONG),
+            Err(mpsc::RecvTimeoutError::Disconnected)
+        );
+    }
+}
+
+#[test]
+fn a_failure_that_has_stopped_gives_the_buffers_back() {
+    let failed = start_copy(vec![1u8; 3], vec![2u8; 4])
+        .wait(Deadline::NOW)
+        .unwrap_err();
+    assert_eq!(failed.into_buffers(), Some((vec![1; 3], vec![2; 4])));
+}
+
+#[test]
+fn a_combined_fence_stops_only_when_every_part_has() {
+    let work = Manual::running();
+    let fence = Fence::all([
+        Fence::failed(fault()),
+        Fence::new(work.clone()),
+        Fence::done(),
+    ]);
+    assert!(!fence.poll().has_stopped());
+    work.set(Progress::Done);
+    assert!(matches!(fence.poll(), Progress::Failed(_)));
+}
+
+#[test]
+fn a_forgotten_operation_and_a_panic_at_the_start_only_leak() {
+    let (memory, faults) = counted();
+    std::mem::forget(start_copy([1u8; 8], memory.alloc(8).unwrap()));
+    let block = memory.alloc(16).unwrap();
+    let begin = move || {
+        drop(Operation::start(block, |_| {
+            panic!("after starting the work")
+        }))
+    };
+    assert!(thread::spawn(begin).join().is_err());
+    drop(memory);
+    assert_eq!(faults.held_bytes(), 24);
+}
+
+#[test]
+fn a_panicking_buffer_does_not_strand_other_abandoned_work() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("in a destructor");
+        }
+    }
+    let work = Manual::running();
+    drop(Operation::start(Bomb, |_| Fence::new(work.clone())));
+    let (_, dropped) = watched(&work);
+    work.set(Progress::Done);
+    assert_eq!(
+        dropped.recv_timeout(LONG),
+        Err(mpsc::RecvTimeoutError::Disconnected)
+    );
+}
+
+#[test]
+fn awaiting_wakes_the_latest_waker_with_no_runtime() {
+    struct Bell(mpsc::Sender<u8>, u8);
+    impl Wake for Bell {
+        fn wake(self: Arc<Self>) {
+            self.0.send(self.1).unwrap();
+        }
+    }
+    let (work, (bell, rung)) = (Manual::running(), mpsc::channel());
+    let mut operation = pin!(Operation::start(7, |_| Fence::new(work.clone())));
+    let mut poll = |name: u8| {
+        let waker = Waker::from(Arc::new(Bell(bell.clone(), name)));
+        operation.as_mut().poll(&mut Context::from_waker(&waker))
+    };
+    assert!(poll(1).is_pending() && poll(2).is_pending());
+    work.set(Progress::Done);
+    assert_eq!(rung.recv_timeout(LONG), Ok(2));
+    assert!(matches!(poll(3), Poll::Ready(Ok(7))));
+    assert!(matches!(poll(3), Poll::Ready(Err(_))));
+}
+
+#[derive(Debug)]
+struct Busy(Option<Arc<Manual>>);
+
+// SAFETY: its one fence stands for all its work.
+unsafe impl Queue for Busy {
+    fn record(&self) -> Result<Fence, Error> {
+        self.0
+            .clone()
+            .map(|work| Fence::new(work))
+            .ok_or_else(fault)
+    }
+}
+
+#[test]
+fn slices_copies_fills_and_release_wait_for_the_streams() {
+    let touches: [fn(Block); 5] = [
+        |block| assert_eq!(Box::leak(Box::new(block)).as_bytes().unwrap().len(), 8),
+        |block| {
+            block
+                .read_at(0, &mut [0u8; 4])
+                .map(|()| std::mem::forget(block))
+                .unwrap()
+        },
+        |mut block| {
+            block
+                .fill_bytes(1)
+                .map(|()| std::mem::forget(block))
+                .unwrap()
+        },
+        |block| drop(block.split_at(4).unwrap()),
+        drop,
+    ];
+    for touch in touches {
+        let (work, (finished, finish)) = (Manual::running(), mpsc::channel());
+        let block = counted().0.alloc(8).unwrap();
+        block
+            .use_on(&Stream::new(Busy(Some(work.clone()))))
+            .unwrap();
+        thread::spawn(move || {
+            touch(block);
+            finished.send(()).unwrap();
+        });
+        assert!(finish.recv_timeout(SHORT).is_err());
+        work.set(Progress::Done);
+        finish.recv_timeout(LONG).unwrap();
+    }
+}
+
+#[test]
+fn a_piece_on_a_broken_stream_gives_no_slice_and_leaks_its_block() {
+    let (memory, faults) = counted();
+    let (front, back) = memory.alloc(8).unwrap().split_at(4).unwrap();
+    back.use_on(&Stream::new(Busy(None))).unwrap();
+    assert!(front.as_bytes().is_ok() && back.as_bytes().is_err());
+    drop((back, front, memory));
+    assert_eq!(faults.held_bytes(), 8);
+    assert!(vec![0u8].use_on(&Stream::new(Busy(None))).is_err());
+}
