@@ -27,6 +27,7 @@ mod interop;
 mod mem_type;
 mod placement;
 mod pool;
+mod spin;
 mod tiers;
 
 pub use arena::*;

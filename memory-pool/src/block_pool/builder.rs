@@ -8,9 +8,9 @@ use memory_os::ForkStamp;
 
 use super::TensorBlockPool;
 use super::shared::Shared;
-use super::spin::SpinLock;
 use super::supply::Supply;
 use super::table::Table;
+use crate::spin::SpinLock;
 
 /// Ids fit the `int32` block tables of attention kernels.
 const MOST_BLOCKS: usize = i32::MAX as usize;

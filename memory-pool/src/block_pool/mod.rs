@@ -12,7 +12,6 @@ mod records;
 mod seat;
 mod shared;
 mod snapshot;
-mod spin;
 mod staging;
 mod supply;
 mod table;

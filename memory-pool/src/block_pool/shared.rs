@@ -12,10 +12,10 @@ use memory_os::ForkStamp;
 use super::builder::Geometry;
 use super::records::State;
 use super::seat::Seat;
-use super::spin::{Guard, SpinLock};
 use super::supply::{Chunk, Supply};
 use super::table::Table;
 use super::waiting::fence_behind;
+use crate::spin::{Guard, SpinLock};
 
 pub(super) struct Shared {
     pub(super) table: SpinLock<Table>,

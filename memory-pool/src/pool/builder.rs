@@ -9,8 +9,8 @@ use memory_os::{ForkStamp, asymmetric};
 use super::Pool;
 use super::caches::Caches;
 use super::engine::{Engine, Supply};
-use super::spin::SpinLock;
 use super::state::State;
+use crate::spin::SpinLock;
 
 /// Small pages waste little around live blocks at the limit, and long strides save system calls.
 const USUAL_PAGE: usize = 64 << 10;

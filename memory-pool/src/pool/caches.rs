@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use memory_core::internal::PerThread;
 
 use super::shelves::{Class, LARGEST, Shelves};
-use super::spin::SpinLock;
 use super::stash::{Closed, Gate, Stash};
 use super::state::{Piece, State};
+use crate::spin::SpinLock;
 
 /// Bounds the bookkeeping for tiny blocks, and the time for which a flush holds the lock.
 const MOST_IN_A_CLASS: usize = 512;

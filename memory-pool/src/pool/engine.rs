@@ -11,9 +11,9 @@ use super::PoolStats;
 use super::caches::Caches;
 use super::capture::ScopeId;
 use super::shelves::Class;
-use super::spin::SpinLock;
 use super::state::{Piece, State};
 use crate::placement::NodeId;
+use crate::spin::SpinLock;
 
 /// How long the pool waits for a device, or for another thread's driver call, when the caller has
 /// given no deadline.

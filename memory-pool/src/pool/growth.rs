@@ -7,9 +7,9 @@ use std::slice;
 use memory_core::{Deadline, Error, ErrorKind, Granted, Request, Result, Stream, VirtualMemory};
 
 use super::engine::{Engine, Supply};
-use super::spin::Guard;
 use super::state::{Piece, State};
 use crate::placement::{BinId, HOLES, IDLE, Pane, Window};
+use crate::spin::Guard;
 
 /// Addresses reserved at a time by a pool with no limit. A full range is followed by another.
 const UNLIMITED_RANGE: usize = 256 << 30;

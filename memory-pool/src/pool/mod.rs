@@ -11,7 +11,6 @@ mod lanes;
 mod pressure;
 mod shedding;
 mod shelves;
-mod spin;
 mod stash;
 mod state;
 

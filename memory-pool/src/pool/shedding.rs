@@ -9,9 +9,9 @@ use memory_core::{Allocation, Deadline, Reclaim};
 
 use super::caches::Caches;
 use super::engine::{Engine, PATIENCE, Supply};
-use super::spin::SpinLock;
 use super::state::State;
 use crate::placement::{BinId, HOLES, IDLE, NodeId, Placement};
+use crate::spin::SpinLock;
 
 impl Engine {
     /// What of the idle `node` could go back: its whole pages, or itself if it is a whole chunk.

@@ -1,4 +1,4 @@
-//! The lock around the pool's tables.
+//! The lock around the tables of the pool and the block pool.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -15,7 +15,7 @@ use memory_core::internal::Backoff;
 /// Unlocking is a plain store, where `std::sync::Mutex` needs a second atomic exchange to look for
 /// sleepers. The price is that waiters poll: they spin briefly, then yield, then sleep.
 #[repr(align(128))]
-pub(super) struct SpinLock<T> {
+pub(crate) struct SpinLock<T> {
     locked: AtomicBool,
     value: UnsafeCell<T>,
 }
@@ -24,7 +24,7 @@ pub(super) struct SpinLock<T> {
 unsafe impl<T: Send> Sync for SpinLock<T> {}
 
 impl<T> SpinLock<T> {
-    pub(super) fn new(value: T) -> Self {
+    pub(crate) fn new(value: T) -> Self {
         Self {
             locked: AtomicBool::new(false),
             value: UnsafeCell::new(value),
@@ -32,11 +32,19 @@ impl<T> SpinLock<T> {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> Guard<'_, T> {
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
         if self.locked.swap(true, Ordering::Acquire) {
             self.contend();
         }
         Guard(self, PhantomData)
+    }
+
+    #[inline]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        if self.locked.swap(true, Ordering::Acquire) {
+            return None;
+        }
+        Some(Guard(self, PhantomData))
     }
 
     #[cold]
@@ -54,7 +62,7 @@ impl<T> SpinLock<T> {
     }
 }
 
-pub(super) struct Guard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
+pub(crate) struct Guard<'a, T>(&'a SpinLock<T>, PhantomData<&'a mut T>);
 
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
