@@ -33,6 +33,7 @@ impl Gpu {
     /// asynchronous and run at full speed. A failure gives the region back.
     ///
     /// The region is owned, since a borrow could be forgotten and the memory freed while locked.
+    /// A driver may refuse one that shares a page with another that is pinned.
     pub fn pin<R: RegionMut + 'static>(self, region: R) -> Result<PinnedInPlace<R>, Failed<R>> {
         let mut region = vec![region];
         let span = region[0].span_mut();

@@ -16,17 +16,27 @@ fn on_each_version(test: impl Fn(&Sim, u32)) {
 }
 
 #[test]
-fn every_type_conforms() {
+fn only_plain_device_memory_is_paged_and_only_from_hip_6() {
     on_each_version(|_, version| {
         for &memory_type in memory_rocm::RocmMemoryType::ALL {
-            let report = conformance::check(RocmBackend::of_type(memory_type, 1).unwrap()).unwrap();
+            let backend = RocmBackend::of_type(memory_type, 1).unwrap();
             let paged = memory_type == Device && version >= 6;
-            assert_eq!(
-                report.passed().contains(&"virtual memory"),
-                paged,
-                "{memory_type:?}"
-            );
+            assert_eq!(backend.virtual_memory().is_some(), paged, "{memory_type:?}");
         }
+        assert!(
+            RocmBackend::shareable(1)
+                .unwrap()
+                .virtual_memory()
+                .is_none()
+        );
+    });
+}
+
+#[test]
+fn paged_memory_conforms_on_hip_6() {
+    Machine::new().hip_version(6, 3).run(|_| {
+        let report = conformance::check(RocmBackend::device(1).unwrap()).unwrap();
+        assert!(report.passed().contains(&"virtual memory"));
     });
 }
 
