@@ -95,6 +95,7 @@ function_table! {
     fn cuMemFree_v2 | hipFree(address: usize) -> c_int;
     fn cuMemHostAlloc | hipHostMalloc(address: *mut usize, size: usize, flags: c_uint) -> c_int;
     fn cuMemFreeHost | hipHostFree(address: usize) -> c_int;
+    fn cuMemRangeGetAttribute | hipMemRangeGetAttribute(value: usize, room: usize, attribute: c_uint, address: usize, size: usize) -> c_int;
     fn cuMemAllocAsync | hipMallocAsync(address: *mut usize, size: usize, stream: usize) -> c_int;
     fn cuMemFreeAsync | hipFreeAsync(address: usize, stream: usize) -> c_int;
     fn cuMemAddressReserve | hipMemAddressReserve(address: *mut usize, size: usize, align: usize, hint: usize, flags: u64) -> c_int;

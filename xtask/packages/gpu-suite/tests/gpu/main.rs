@@ -8,6 +8,8 @@ mod case;
 mod contexts;
 mod copies;
 mod faults;
+mod foreign_memory;
+mod hints;
 mod lifecycle;
 mod pool;
 mod rig;
@@ -37,6 +39,8 @@ fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
         ("contexts", contexts::cases()),
         ("copies", copies::cases()),
         ("faults", faults::cases()),
+        ("foreign_memory", foreign_memory::cases()),
+        ("hints", hints::cases()),
         ("lifecycle", lifecycle::cases()),
         ("pool", pool::cases()),
         ("sharing", sharing::cases()),
