@@ -16,7 +16,7 @@ use crate::{Copier, Pool};
 /// A spill and a fetch can be staged at once.
 const LANES: usize = 2;
 /// The bounds of the staging memory, which is otherwise a sixteenth of the top tier.
-const USUAL_STAGING: (usize, usize) = (64 << 10, 16 << 20);
+const USUAL_STAGING: (usize, usize) = (64 << 10, 8 << 20);
 
 struct Tier {
     backend: Arc<dyn Backend>,
@@ -79,7 +79,7 @@ impl TiersBuilder {
 
     /// Sets aside `bytes` of `backend` for copies with no direct route, as from a GPU to a disk.
     ///
-    /// By default it is a sixteenth of the top tier, from 64 KiB to 16 MiB. If any such copy is
+    /// By default it is a sixteenth of the top tier, from 64 KiB to 8 MiB. If any such copy is
     /// possible it comes from the backend of the first tier in host memory, on top of that tier's
     /// capacity; otherwise, or if there is no such tier, from the heap.
     pub fn staging(mut self, backend: impl Backend, bytes: usize) -> Self {
@@ -97,7 +97,9 @@ impl TiersBuilder {
     /// Sets the staging memory aside and starts the background threads.
     pub fn build(self) -> Result<Tiers> {
         self.check()?;
-        let copier = Copier::from_staging(self.set_staging_aside()?);
+        let staging = self.set_staging_aside();
+        let staging = staging.map_err(|error| error.with_context("for the tiers' `staging`"))?;
+        let copier = Copier::from_staging(staging);
         let (mut levels, mut pools) = (Vec::new(), Vec::new());
         for tier in self.tiers {
             let pool = Memory::new(tier.pool()?);

@@ -22,6 +22,8 @@ pub struct TierStats {
     pub bytes_out: u64,
     /// Discardable buffers that were dropped from here to make room.
     pub discarded_buffers: u64,
+    /// Times that its backend gave no more memory, as a budget or a full disk does.
+    pub refusals: u64,
     /// Copies to this tier that failed. Each left its buffer where it was.
     pub failed_copies: u64,
     /// Reads from this tier whose checksum was wrong.

@@ -134,7 +134,9 @@ impl State {
             let tier = &mut self.tiers[index];
             let charges = sizes.iter().map(|&size| tier.charge(size));
             let need = charges.fold(0, usize::saturating_add);
-            let wanted = need + spare.min(tier.limit().checked_sub(need)?);
+            // A ceiling is no reason to give up: emptying the tier may be what its backend needs.
+            tier.plan.capacity.checked_sub(need)?;
+            let wanted = need + spare.min(tier.limit().saturating_sub(need));
             let ahead = ticket.ahead.unwrap_or(usize::MAX).min(tier.demand);
             let enough = match (tier.may_yield(), tier.has_parked()) {
                 _ if need == 0 => 0,
@@ -183,6 +185,7 @@ impl State {
     pub(in crate::tiers) fn note_refusal(&mut self, tier: usize, error: Error) {
         let tier = &mut self.tiers[tier];
         tier.ceiling = tier.ceiling.min(tier.used);
+        tier.stats.refusals += 1;
         if !tier.closed {
             tier.fault = Some(error);
         }

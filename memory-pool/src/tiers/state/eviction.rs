@@ -142,7 +142,7 @@ impl State {
             blocked_by_a_fault |= tier.closed;
             // A clean buffer is worth a place in faster memory, but never another write to disk.
             let needless = entry.backup.is_some() && tier.plan.is_storage;
-            if tier.closed || needless || charge > tier.limit() {
+            if tier.closed || needless || charge > tier.plan.capacity {
                 continue;
             }
             // Callers come first, or spills could take every byte that is freed for them.

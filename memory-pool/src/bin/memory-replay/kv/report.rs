@@ -65,7 +65,15 @@ impl Report {
             summary.row(&[&"disk I/O", &disk.io_mode]);
         }
         let mut tiers = Table::default();
-        tiers.row(&[&"tier", &"capacity", &"hits", &"in", &"out", &"discarded"]);
+        tiers.row(&[
+            &"tier",
+            &"capacity",
+            &"hits",
+            &"in",
+            &"out",
+            &"discarded",
+            &"refusals",
+        ]);
         for tier in &self.tiers {
             tiers.row(&[
                 &tier.name,
@@ -74,6 +82,7 @@ impl Report {
                 &ByteSize(tier.bytes_in as usize),
                 &ByteSize(tier.bytes_out as usize),
                 &tier.discarded_buffers,
+                &tier.refusals,
             ]);
         }
         vec![summary, tiers]

@@ -1,0 +1,81 @@
+//! Tiers on a budget that they share.
+
+use std::thread;
+
+use memory_core::prelude::*;
+use memory_host::HostBackend;
+use memory_pool::Retention::Kept;
+use memory_pool::Tiers;
+use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
+
+use crate::contents::{assert_holds, assert_intact, bytes, units};
+use crate::device::Device;
+use crate::{UNIT, disk, patient};
+
+fn budget(name: &str, units: usize) -> Budget {
+    let resource = MemoryResource::adaptive_device(name, name).with_capacity(1 << 40, None);
+    Budget::new(&resource, MemoryBudget::Bytes((units * UNIT) as u64)).unwrap()
+}
+
+fn over_disk(budget: &Budget, units: usize) -> Tiers {
+    let top = budget.wrap("tiers", HostBackend::new());
+    let builder = Tiers::builder().tier(top, units * UNIT);
+    builder.tier(disk(), 1024 * UNIT).build().unwrap()
+}
+
+#[test]
+fn a_tier_whose_budget_refuses_spills_instead_of_failing() {
+    let budget = budget("refusing", 16);
+    let tiers = over_disk(&budget, 128);
+    assert_intact(&units(&tiers, 100, Kept));
+    assert_eq!(budget.peak_bytes(), budget.limit_bytes());
+    assert!(tiers.stats()[0].refusals > 0);
+}
+
+#[test]
+fn tiers_spill_when_a_neighbour_needs_the_budget_and_never_what_is_pinned() {
+    let budget = budget("shared", 64);
+    let tiers = over_disk(&budget, 64);
+    let buffers = units(&tiers, 56, Kept);
+    let pin = buffers[0].read().unwrap();
+    let neighbour = Memory::new(budget.wrap("neighbour", HostBackend::new()));
+    let block = neighbour.alloc(48 * UNIT).unwrap();
+    assert!(tiers.stats()[0].used_bytes <= 16 * UNIT);
+    assert_intact(&buffers);
+    let error = neighbour.alloc(16 * UNIT).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert_holds(&pin, 0);
+    drop((block, pin, buffers, tiers));
+    assert_eq!(budget.held_bytes(), 0);
+}
+
+#[test]
+fn two_tiers_of_one_stack_can_share_a_budget() {
+    let budget = budget("stacked", 24);
+    let tiers = Tiers::builder()
+        .tier(budget.wrap("device", Device::new()), 16 * UNIT)
+        .tier(budget.wrap("host", HostBackend::new()), 64 * UNIT)
+        .tier(disk(), 1024 * UNIT);
+    assert_intact(&units(&tiers.build().unwrap(), 100, Kept));
+}
+
+#[test]
+fn two_stacks_that_ask_each_other_for_memory_both_finish() {
+    let budget = budget("contested", 16);
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                let tiers = over_disk(&budget, 64);
+                let store = |seed| {
+                    let mut pin = tiers.alloc_with(UNIT, Kept, patient()).unwrap();
+                    pin.write_at(0, bytes(seed, UNIT)).unwrap();
+                    pin.unpin()
+                };
+                let buffers: Vec<_> = (0..100).map(store).collect();
+                for (seed, buffer) in buffers.iter().enumerate() {
+                    assert_holds(&buffer.read_with(patient()).unwrap(), seed);
+                }
+            });
+        }
+    });
+}
