@@ -196,7 +196,7 @@ impl Engine {
         stored: usize,
         retention: Retention,
     ) -> Result<(Id, usize, Block)> {
-        let kept = retention == Retention::Kept;
+        let (kept, at_once) = (retention == Retention::Kept, wait.deadline.is_some());
         loop {
             match wait
                 .locked
@@ -205,7 +205,7 @@ impl Engine {
                 Room::Got(tier) => {
                     let locked = &mut wait.locked;
                     let id = locked.begin_buffer(tier, stored, retention);
-                    match locked.unlocked(|| self.new_block(tier, stored, false)) {
+                    match locked.unlocked(|| self.new_block(tier, stored, at_once)) {
                         Ok(block) => {
                             locked.complete_buffer(id, tier);
                             return Ok((id, tier, block));

@@ -53,13 +53,14 @@ impl Engine {
         }
     }
 
-    pub(super) fn new_block(&self, tier: usize, stored: usize, for_spill: bool) -> Result<Block> {
+    /// With `at_once`, a budget beneath does not wait for other holders to spill. A caller with a
+    /// deadline has no time for that, and a spill may be what those holders are waiting for.
+    pub(super) fn new_block(&self, tier: usize, stored: usize, at_once: bool) -> Result<Block> {
         let mut request = Request::new(stored).with_label(self.label);
         if stored.is_multiple_of(self.sector) {
             request = request.with_align(self.sector);
         }
-        if for_spill {
-            // Whoever a budget would ask for memory may be waiting for this very spill.
+        if at_once {
             request = request.with_deadline(Deadline::NOW);
         }
         let outer = ALLOCATING.replace(Some((self, tier)));

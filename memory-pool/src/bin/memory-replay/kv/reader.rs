@@ -104,7 +104,7 @@ impl Reader {
         if rest.starts_with('{') {
             return Ok(Some(rest));
         }
-        if rest.is_empty() || rest.starts_with('#') || rest.starts_with("//") {
+        if rest.is_empty() || ["#", "//", "```"].iter().any(|it| rest.starts_with(it)) {
             return Ok(None);
         }
         let found = excerpt(rest);
@@ -152,7 +152,7 @@ impl Reader {
     }
 
     fn take_object(&mut self) -> Result<(), Flaw> {
-        let Record(ids) = serde_json::from_str(&self.object).map_err(|error| {
+        let Record(ids) = Record::parse(&self.object).map_err(|error| {
             let message = error.to_string();
             let cause = message
                 .rsplit_once(" at line ")
@@ -227,6 +227,9 @@ mod tests {
             format!("[\n{}]", CLEAN.replace('\n', ",\n")),
             CLEAN.replace(", ", ",\n  ").replace('{', "{\n"),
             CLEAN.replace("hash_ids", "Hash IDs"),
+            CLEAN.replace(": 0", ": NaN").replace(": 1", ": -Infinity"),
+            CLEAN.replace("]}", ", ],}"),
+            format!("```json\n{CLEAN}```\n"),
             CLEAN.replace("\"t\"", r#""note": {"a": ["}\"", {}]}, "t""#),
             CLEAN.replacen('7', "\"7\"", 1).replacen('8', "8.0", 1),
             CLEAN.replace('7', "-7").replace('8', "\"c0ffee\""),
@@ -247,7 +250,8 @@ mod tests {
             ("{\"t\": 2}", "missing field `hash_ids`"),
             ("{\"hash_ids\": [], \"HASH_IDS\": []}", "duplicate field"),
             ("{\"hash_ids\": [1.5]}", "block id"),
-            ("{\"hash_ids\": [null]}", "block id"),
+            ("{\"hash_ids\": [NaN]}", "block id"),
+            ("{\"hash_ids\": [1,, 2]}", "expected value"),
             ("{\"hash_ids\": [36893488147419103232]}", "block id"),
             ("{\"hash_ids\": 3}", "expected a sequence"),
             (&deep, "limit of 64"),

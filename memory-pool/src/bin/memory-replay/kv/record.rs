@@ -17,6 +17,34 @@ pub(super) enum BlockId {
 /// Well above a SHA-512 digest in hexadecimal.
 const LONGEST_ID: usize = 256;
 
+impl Record {
+    pub(super) fn parse(object: &str) -> serde_json::Result<Self> {
+        serde_json::from_str(object).or_else(|_| serde_json::from_str(&strict(object)))
+    }
+}
+
+/// Rewrites what JSON forbids but people and Python write: trailing commas, and numbers that are
+/// not finite. Every line stays where it was.
+fn strict(object: &str) -> String {
+    let mut json = String::with_capacity(object.len());
+    let (mut rest, mut in_string, mut escaped) = (object, false, false);
+    while let Some(next) = rest.chars().next() {
+        let mut words = ["NaN", "Infinity", "-Infinity"].into_iter();
+        if !in_string && let Some(after) = words.find_map(|word| rest.strip_prefix(word)) {
+            json += "null";
+            rest = after;
+            continue;
+        }
+        rest = &rest[next.len_utf8()..];
+        if in_string || next != ',' || !rest.trim_start().starts_with([']', '}']) {
+            json.push(next);
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = next == '\\' && !escaped;
+    }
+    json
+}
+
 impl<'de> Deserialize<'de> for Record {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(RecordVisitor)
