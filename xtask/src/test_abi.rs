@@ -69,7 +69,7 @@ fn cuda_stub() -> Result<PathBuf> {
 }
 
 /// A root with Debian's HIP headers and runtime, and whatever of its needs this machine lacks.
-fn debian_hip() -> Result<PathBuf> {
+pub fn debian_hip() -> Result<PathBuf> {
     let plan = shell::output(
         Command::new("apt-get")
             .args("--simulate --no-install-recommends install libamdhip64-5".split(' ')),
