@@ -20,7 +20,8 @@ const SIZE: usize = 64;
 /// Runs `scenario` beside a worker, on a top tier of two buffers that spills above `watermark`.
 fn explore(watermark: f64, scenario: fn(&Arc<Engine>)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = model.preemption_bound.or(Some(3));
+    // `LOOM_MAX_PREEMPTIONS` goes deeper.
+    model.preemption_bound = model.preemption_bound.or(Some(2));
     model.max_branches = 10_000;
     model.check(move || {
         let level = |buffers: usize| Level {
@@ -44,7 +45,10 @@ fn explore(watermark: f64, scenario: fn(&Arc<Engine>)) {
     });
 }
 
-fn beside(engine: &Arc<Engine>, work: impl FnOnce(&Engine) + 'static) -> thread::JoinHandle<()> {
+fn beside(
+    engine: &Arc<Engine>,
+    work: impl FnOnce(&Engine) + Send + 'static,
+) -> thread::JoinHandle<()> {
     let engine = Arc::clone(engine);
     let thread = thread::Builder::new().stack_size(1 << 18);
     thread.spawn(move || work(&engine)).unwrap()

@@ -159,7 +159,7 @@ impl State {
     /// Ends [`begin_buffer`](Self::begin_buffer). The block stays with the write pin.
     pub(super) fn complete_buffer(&mut self, id: Id, tier: usize) {
         self.end_flight(tier);
-        let place = self.place(id, tier, Held::Lent);
+        let place = self.place(id, tier, Held::LENT);
         self.set_primary(id, Some(place));
     }
 

@@ -35,28 +35,27 @@ pub(super) struct Replica {
 pub(super) enum Held {
     /// At rest, which costs no allocation.
     Alone(Block),
-    /// Being read by pins or by a copy.
-    Shared(Arc<Block>),
-    /// With a write pin.
-    Lent,
+    /// Being read by pins or by a copy, or else with a write pin. One variant for both keeps this
+    /// as small as a block.
+    InUse(Option<Arc<Block>>),
 }
 
 impl Held {
+    pub(super) const LENT: Self = Self::InUse(None);
+
     pub(super) fn share(&mut self) -> Arc<Block> {
-        let block = match std::mem::replace(self, Self::Lent) {
+        let block = match std::mem::replace(self, Self::LENT) {
             Self::Alone(block) => Arc::new(block),
-            Self::Shared(block) => block,
-            Self::Lent => unreachable!("a write pin excludes readers and copies"),
+            Self::InUse(block) => block.expect("a write pin excludes readers and copies"),
         };
-        *self = Self::Shared(Arc::clone(&block));
+        *self = Self::InUse(Some(Arc::clone(&block)));
         block
     }
 
     pub(super) fn take(&mut self) -> Block {
-        let block = match std::mem::replace(self, Self::Lent) {
+        let block = match std::mem::replace(self, Self::LENT) {
             Self::Alone(block) => Some(block),
-            Self::Shared(block) => Arc::into_inner(block),
-            Self::Lent => None,
+            Self::InUse(block) => block.and_then(Arc::into_inner),
         };
         block.expect("pins and copies let go of a block before they report their end")
     }
