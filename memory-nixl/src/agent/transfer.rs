@@ -151,6 +151,18 @@ impl Batch {
             options.set_has_notification(true)?;
             options.set_notification_message(message)?;
         }
+        // NIXL takes any plugin that knows both ranges. File plugins know host memory, but cannot
+        // copy within it.
+        let in_memory = matches!(
+            self.pairs[0][1].mem_type,
+            NixlMemType::Dram | NixlMemType::Vram
+        );
+        if in_memory
+            && self.peer == self.agent.name()
+            && let Some(ucx) = self.agent.0.raw.get_backend("UCX")
+        {
+            options.add_backend(&ucx)?;
+        }
         let (ours, theirs) = (list(0)?, list(1)?);
         (self.agent.0.raw).create_xfer_req(
             self.direction,

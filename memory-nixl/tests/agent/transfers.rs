@@ -118,6 +118,19 @@ fn the_wrapper_conforms_on_an_agent_that_the_application_made() {
     ));
 }
 
+#[test]
+#[ignore = "needs the NIXL library"]
+fn a_copy_within_memory_is_never_given_to_the_file_plugin() {
+    require_loopback();
+    // NIXL tries plugins in the order of their addresses, so vary that.
+    for plugins in [["UCX", "POSIX"], ["POSIX", "UCX"]].repeat(3) {
+        let agent = NixlAgent::with_plugins("test", &plugins).unwrap();
+        let pool = pool(&agent);
+        let copy = agent.start_batch(vec![(filled(&pool, 1, 5000), filled(&pool, 2, 5000))]);
+        assert!(holds(&copy.wait(PATIENCE).unwrap()[0].1, 1));
+    }
+}
+
 #[derive(Debug)]
 struct Kernel(Mutex<Progress>);
 
