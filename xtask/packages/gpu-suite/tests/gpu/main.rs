@@ -3,14 +3,17 @@
 
 mod backends;
 mod binaries;
+mod blocks;
 mod capture;
 mod case;
 mod contexts;
 mod copies;
+mod descriptors;
 mod faults;
 mod foreign_memory;
 mod hints;
 mod lifecycle;
+mod mem_types;
 mod pool;
 mod rig;
 mod sharing;
@@ -35,13 +38,16 @@ fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
     let modules = [
         ("backends", backends::cases()),
         ("binaries", binaries::cases()),
+        ("blocks", blocks::cases()),
         ("capture", capture::cases()),
         ("contexts", contexts::cases()),
         ("copies", copies::cases()),
+        ("descriptors", descriptors::cases()),
         ("faults", faults::cases()),
         ("foreign_memory", foreign_memory::cases()),
         ("hints", hints::cases()),
         ("lifecycle", lifecycle::cases()),
+        ("mem_types", mem_types::cases()),
         ("pool", pool::cases()),
         ("sharing", sharing::cases()),
         ("simulator", simulator::cases()),
