@@ -42,6 +42,8 @@ struct History {
     last: Option<(MemoryResource, Instant)>,
     /// The process's anonymous memory that is not leased.
     unleased: Option<u64>,
+    /// What was found touched last time, and stays so when others free memory.
+    lazy_touched: u64,
 }
 
 /// A new reading of a resource.
@@ -108,10 +110,12 @@ impl Capacity {
                 }
                 // Nothing says whose a fall in the available figure is, so it is ours first.
                 (None, Some(_)) => (entry.limit.saturating_sub(entry.eager))
-                    .saturating_sub(resource.available_bytes.unwrap_or(u64::MAX)),
+                    .saturating_sub(resource.available_bytes.unwrap_or(u64::MAX))
+                    .max(history.lazy_touched),
                 (None, None) => 0,
             };
-            touched = entry.eager + lazy_touched.min(lazy);
+            history.lazy_touched = lazy_touched.min(lazy);
+            touched = entry.eager + history.lazy_touched;
             let usable = resource.available_bytes.map(|b| b.saturating_add(touched));
             let figures = usable.into_iter().chain(resource.total_bytes);
             entry.limit = figures.min().unwrap_or(u64::MAX);
