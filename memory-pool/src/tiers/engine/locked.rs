@@ -83,7 +83,10 @@ impl<'a> Locked<'a> {
         loop {
             if let Some(mut trash) = self.take_trash() {
                 let blocks = std::mem::take(&mut trash.blocks);
-                let free = || blocks.into_iter().try_for_each(|it| Ok(drop(it)));
+                let free = || {
+                    drop(blocks);
+                    Ok(())
+                };
                 let _ = self.unlocked(|| shielded(free));
                 self.trash_is_gone(trash);
             } else if let Some(mut consultation) = self.start_consultation() {

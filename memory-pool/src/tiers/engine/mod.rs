@@ -5,6 +5,7 @@ mod locked;
 mod transfer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicUsize;
 #[cfg(not(all(test, loom)))]
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Instant;
@@ -14,7 +15,7 @@ use loom::sync::{Condvar, Mutex, MutexGuard};
 use memory_core::{Deadline, Error, ErrorKind, Label, Memory, Result};
 use memory_os::ForkStamp;
 
-use super::options::TierSet;
+use super::options::{MAX_TIERS, TierSet};
 use super::state::{State, TierPlan, Watermarks};
 use super::{EvictionPolicy, PinOptions};
 use crate::Copier;
@@ -44,6 +45,8 @@ pub(super) struct Engine {
     callers: Condvar,
     workers: Condvar,
     memories: Vec<Memory>,
+    /// For each tier, the threads that are inside its pool.
+    allocating: [AtomicUsize; MAX_TIERS],
     /// The tiers in which a buffer can be pinned.
     usable: TierSet,
     /// The strictest alignment of any tier.
@@ -89,6 +92,7 @@ impl Engine {
             callers: Condvar::new(),
             workers: Condvar::new(),
             memories,
+            allocating: Default::default(),
             usable,
             sector,
             copier,

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crc32fast::Hasher;
 use memory_core::{
@@ -12,6 +14,9 @@ use memory_core::{
 
 use super::{Engine, Locked, shielded};
 use crate::tiers::state::{Arrival, Checksum, Job, Setback, Step};
+
+/// About the longest that a pool takes to get a page or a chunk.
+const GROWTH_TIME: Duration = Duration::from_millis(10);
 
 thread_local! {
     /// The engine and the tier from whose backend this thread is allocating.
@@ -64,7 +69,15 @@ impl Engine {
             request = request.with_deadline(Deadline::NOW);
         }
         let outer = ALLOCATING.replace(Some((self, tier)));
-        let block = shielded(|| self.memories[tier].alloc_with(request));
+        let attempt = |request| shielded(|| self.memories[tier].alloc_with(request));
+        let before = self.allocating[tier].fetch_add(1, Relaxed);
+        let mut block = attempt(request);
+        let crowded = self.allocating[tier].fetch_sub(1, Relaxed) + before > 1;
+        let refused = matches!(&block, Err(error) if error.kind() == ErrorKind::OutOfMemory);
+        if refused && crowded && at_once {
+            // The pool's last pages may be on their way to it for another thread.
+            block = attempt(request.with_deadline(GROWTH_TIME));
+        }
         ALLOCATING.set(outer);
         block
     }
@@ -79,7 +92,10 @@ impl Engine {
     pub(super) fn run(&self, locked: &mut Locked<'_>, mut job: Job) {
         let outcomes = locked.unlocked(|| {
             let outcomes = self.carry_out(&mut job);
-            let _ = shielded(|| Ok(self.log(&job, &outcomes)));
+            let _ = shielded(|| {
+                self.log(&job, &outcomes);
+                Ok(())
+            });
             outcomes
         });
         locked.finish(job, outcomes);

@@ -7,8 +7,8 @@ use memory_core::{Block, Error, ErrorKind};
 use super::tier::{LARGEST_BATCH, LONGEST_BATCH};
 use super::{Held, Id, State};
 
-/// Two of each kind, so that one is checksummed while the other keeps the device busy.
-const JOBS_OF_A_KIND: usize = 2;
+/// Several of each kind, so that one is checksummed while the others keep the device busy.
+const JOBS_OF_A_KIND: usize = 4;
 
 /// What to do about a checksum on the way.
 #[derive(Clone, Copy, PartialEq, Eq)]
