@@ -71,7 +71,8 @@ fn guest_an_auto_budget_pushes_a_gibibyte_through_tiers_in_128_mib() -> Result<(
 
 #[test]
 #[ignore = "needs the NUMA guest"]
-fn guest_a_refresh_counts_a_lease_once_whether_or_not_it_is_touched() -> Result<(), Error> {
+fn guest_a_refreshed_budget_counts_a_lease_once_whether_or_not_it_is_touched() -> Result<(), Error>
+{
     let budget = budget_in_a_small_container("100% available".parse()?);
     let start = budget.limit_bytes();
     let assert_room_fell_by = |mib: u64| {

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 use crate::probe::probe;
 use crate::rig::Tree;
 
+type Cpus = fn() -> Vec<u32>;
+
 struct Machine {
     archive: &'static str,
     /// Total and available, in KiB.
@@ -18,7 +20,7 @@ struct Machine {
     /// Each node's id, number of CPUs and total in KiB.
     nodes: &'static [(u64, usize, u64)],
     /// Of the last node: its CPUs, its available KiB and its row of distances.
-    last: (fn() -> Vec<u32>, u64, &'static [u64]),
+    last: (Cpus, u64, &'static [u64]),
 }
 
 const KERNEL: &str = "operating_system";
