@@ -1,7 +1,7 @@
 //! Copies between any two regions that have a direct route.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{mem, ptr};
 
 use crate::span::record_all;
 use crate::{
@@ -15,6 +15,13 @@ pub(crate) const INLINE_LIMIT: usize = 256 << 10;
 ///
 /// Any memory copies to and from host memory. Where two kinds have no direct route, as from a GPU
 /// to a disk, the error is [`ErrorKind::Unsupported`], and a `Copier` of `memory-pool` does it.
+///
+/// A destination has one holder, so an `Arc` is never one:
+///
+/// ```compile_fail,E0277
+/// let mut shared = std::sync::Arc::new(vec![0u8; 4]);
+/// memory_core::copy(&[1u8; 4], &mut shared);
+/// ```
 #[inline]
 pub fn copy<S: Region + ?Sized, D: RegionMut + ?Sized>(src: &S, dst: &mut D) -> Result<()> {
     let (src, dst) = (src.span(), dst.span_mut());
@@ -41,7 +48,13 @@ pub fn copy_batch<S: Region, D: RegionMut>(pairs: &mut [(S, D)]) -> Result<()> {
 
 /// Starts a [`copy`]. The operation owns both regions and gives them back at the end.
 ///
-/// A copy that the CPU does is finished before this returns.
+/// A copy that the CPU does is finished before this returns. A borrow will not do, since forgetting
+/// the operation would end it while the copy ran:
+///
+/// ```compile_fail,E0597
+/// let mut bytes = [0u8; 4];
+/// std::mem::forget(memory_core::start_copy([1u8; 4], &mut bytes));
+/// ```
 pub fn start_copy<S, D>(src: S, dst: D) -> Operation<(S, D)>
 where
     S: Region + 'static,
@@ -83,7 +96,8 @@ pub unsafe fn start_moves(moves: &[Move<'_>]) -> Fence {
         Ok(plan) => plan,
         Err(error) => return Fence::failed(error),
     };
-    let mut fences = Vec::with_capacity(plan.batches.len());
+    let mut started = Started(Vec::with_capacity(plan.batches.len()));
+    let fences = &mut started.0;
     for (transfer, batch) in &plan.batches {
         // SAFETY: the plan checked sizes and support; the rest is this function's own contract.
         fences.push(unsafe { transfer.submit(batch, &plan.after) }.unwrap_or_else(Fence::failed));
@@ -97,7 +111,20 @@ pub unsafe fn start_moves(moves: &[Move<'_>]) -> Fence {
             Err(error) => fences.push(Fence::failed(error)),
         }
     }
-    Fence::all(fences)
+    Fence::all(mem::take(fences))
+}
+
+/// The fences of a batch that is being started. If a later transfer panics, say in a log
+/// subscriber, the earlier ones must stop before the unwinding frees the memory lent to them.
+struct Started(Vec<Fence>);
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        for fence in &self.0 {
+            // The panic is the outcome that the caller sees.
+            let _ = fence.wait_until_stopped();
+        }
+    }
 }
 
 /// A batch, checked and sorted by who will do each move.

@@ -40,7 +40,13 @@ impl StorageKind {
 /// Describes a region of memory.
 ///
 /// This is a safe trait, so unsafe code must not trust its answers; [`Region`](crate::Region) is
-/// the trait that vouches for memory.
+/// the trait that vouches for memory. So a description, true or not, gives no bytes:
+///
+/// ```compile_fail,E0277
+/// fn peek(described: &memory_core::Buffer) {
+///     memory_core::copy(described, &mut [0u8; 4]);
+/// }
+/// ```
 pub trait MemoryDescriptor: Send + Sync + Debug {
     /// The address of the first byte; in a file, its offset.
     fn addr(&self) -> usize;

@@ -98,10 +98,15 @@ impl Fence {
 
     /// A fence that stops when all of `fences` have, and fails if any does.
     pub fn all(fences: impl IntoIterator<Item = Self>) -> Self {
-        let mut open: Vec<Self> = fences
-            .into_iter()
-            .filter(|fence| !matches!(fence.0, State::Done))
-            .collect();
+        let mut open = Vec::new();
+        for fence in fences {
+            match &fence.0 {
+                State::Done => {}
+                // Flattened, or a fence that is extended in a loop would overflow the stack.
+                State::All(parts) => open.extend_from_slice(parts),
+                State::Failed(_) | State::One(_) => open.push(fence),
+            }
+        }
         if open.len() > 1 {
             Self(State::All(open.into()))
         } else {

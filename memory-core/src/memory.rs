@@ -14,6 +14,14 @@ use crate::{Allocation, Backend, Block, Error, ErrorKind, RegionExt, Request, Re
 /// It derefs to the backend, for methods such as a pool's `trim`, and is itself a backend, so a
 /// clone can serve as the upstream of a wrapper. The backend lives until the last handle and the
 /// last [`Block`] are gone; keeping it alive touches no cache line shared between threads.
+///
+/// The backend cannot be swapped for another under its blocks:
+///
+/// ```compile_fail,E0594
+/// # use memory_host::HostBackend;
+/// let mut memory = memory_core::Memory::new(HostBackend::new());
+/// *memory = HostBackend::new();
+/// ```
 pub struct Memory<B: ?Sized = dyn Backend> {
     backend: Arc<B>,
     home: Anchor<Home>,

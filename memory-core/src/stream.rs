@@ -19,7 +19,8 @@ pub trait StreamOrder: Send + Sync {
 ///
 /// An implementation promises that it is the same queue on every thread, that its work runs in
 /// order, that a recorded fence stops only after everything queued before it, and that work queued
-/// after a successful [`wait_for`](Self::wait_for) starts only when that fence is done.
+/// after a successful [`wait_for`](Self::wait_for) starts only when that fence is done. It does not
+/// panic, since an unwinding caller could free memory that the queue still uses.
 pub unsafe trait Queue: Any + Debug + Send + Sync {
     /// A fence behind everything queued so far. Fails while the queue is being captured.
     fn record(&self) -> Result<Fence>;

@@ -1,4 +1,4 @@
-//! The background thread that wakes awaiting tasks and outwaits abandoned work.
+//! The background threads that wake awaiting tasks and outwait abandoned work.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
@@ -15,7 +15,6 @@ type Look = Box<dyn FnMut() -> bool + Send>;
 struct Job {
     look: Look,
     since: Instant,
-    longest_pause: Duration,
 }
 
 struct Inbox {
@@ -24,20 +23,26 @@ struct Inbox {
     running_in: Option<u32>,
 }
 
-static INBOX: Mutex<Inbox> = Mutex::new(Inbox {
-    jobs: Vec::new(),
-    running_in: None,
-});
-static ARRIVAL: Condvar = Condvar::new();
+/// A thread that is started on demand, and exits when it has been idle for a while.
+struct Watcher {
+    name: &'static str,
+    longest_pause: Duration,
+    inbox: Mutex<Inbox>,
+    arrival: Condvar,
+}
+
+static WAKING: Watcher = Watcher::new("memory-waker", Duration::from_millis(1));
+/// Kept apart, since a buffer's destructor may wait for a stream, and so for a sleeping task.
+static REAPING: Watcher = Watcher::new("memory-reaper", Duration::from_millis(250));
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 const IDLE_EXIT: Duration = Duration::from_secs(1);
 
-/// Calls `then` on the background thread once `fence` has stopped, and otherwise never.
+/// Calls `then` on a background thread once `fence` has stopped, and otherwise never.
 pub(crate) fn when_stopped(fence: Fence, then: impl FnOnce() + Send + 'static) {
     let mut then = Some(then);
     let look = move || fence.poll().has_stopped() && then.take().map(|then| then()).is_some();
-    submit(Box::new(look), Duration::from_millis(250));
+    REAPING.submit(Box::new(look));
 }
 
 /// Wakes a task when a fence is no longer running. Dropping it cancels that.
@@ -54,7 +59,7 @@ impl Alarm {
             }
             over
         };
-        if !submit(Box::new(look), Duration::from_millis(1)) {
+        if !WAKING.submit(Box::new(look)) {
             // With no thread to be had, the task has to poll.
             ring(&Arc::downgrade(&alarm.0));
         }
@@ -79,42 +84,66 @@ fn ring(slot: &Weak<Mutex<Option<Waker>>>) {
     }
 }
 
-/// Returns whether a thread is there to do the job. If not, it waits for the next submission.
-fn submit(look: Look, longest_pause: Duration) -> bool {
-    let this_process = process::id();
-    let mut inbox = lock(&INBOX);
-    inbox.jobs.push(Job {
-        look,
-        since: Instant::now(),
-        longest_pause,
-    });
-    if inbox.running_in != Some(this_process) {
-        let spawned = thread::Builder::new()
-            .name("memory-watcher".into())
-            .spawn(run);
-        inbox.running_in = spawned.is_ok().then_some(this_process);
+impl Watcher {
+    const fn new(name: &'static str, longest_pause: Duration) -> Self {
+        Self {
+            name,
+            longest_pause,
+            inbox: Mutex::new(Inbox {
+                jobs: Vec::new(),
+                running_in: None,
+            }),
+            arrival: Condvar::new(),
+        }
     }
-    ARRIVAL.notify_one();
-    inbox.running_in.is_some()
+
+    /// Returns whether a thread is there to do the job. If not, it waits for the next submission.
+    fn submit(&'static self, look: Look) -> bool {
+        let this_process = process::id();
+        let mut inbox = lock(&self.inbox);
+        inbox.jobs.push(Job {
+            look,
+            since: Instant::now(),
+        });
+        if inbox.running_in != Some(this_process) {
+            let spawned = thread::Builder::new()
+                .name(self.name.into())
+                .spawn(|| self.run());
+            inbox.running_in = spawned.is_ok().then_some(this_process);
+        }
+        self.arrival.notify_one();
+        inbox.running_in.is_some()
+    }
+
+    fn run(&self) {
+        let mut jobs: Vec<Job> = Vec::new();
+        loop {
+            jobs.retain_mut(|job| !job.is_over());
+            // Pausing for a share of the youngest job's age bounds the delay that polling adds.
+            let youngest = jobs.iter().map(|job| job.since.elapsed()).min();
+            let pause = youngest.map_or(IDLE_EXIT, |age| {
+                (age / 8).clamp(SHORTEST_PAUSE, self.longest_pause)
+            });
+            let (mut inbox, _) = self
+                .arrival
+                .wait_timeout_while(lock(&self.inbox), pause, |inbox| inbox.jobs.is_empty())
+                .unwrap_or_else(PoisonError::into_inner);
+            jobs.append(&mut inbox.jobs);
+            if jobs.is_empty() {
+                inbox.running_in = None;
+                return;
+            }
+        }
+    }
 }
 
-fn run() {
-    let mut jobs: Vec<Job> = Vec::new();
-    loop {
-        // A panic in a user's destructor or waker must not strand the other jobs.
-        jobs.retain_mut(|job| !catch_unwind(AssertUnwindSafe(&mut job.look)).unwrap_or(true));
-        // Pausing for a share of the youngest job's age bounds the delay that polling adds.
-        let pauses = jobs
-            .iter()
-            .map(|job| (job.since.elapsed() / 8).clamp(SHORTEST_PAUSE, job.longest_pause));
-        let pause = pauses.min().unwrap_or(IDLE_EXIT);
-        let (mut inbox, _) = ARRIVAL
-            .wait_timeout_while(lock(&INBOX), pause, |inbox| inbox.jobs.is_empty())
-            .unwrap_or_else(PoisonError::into_inner);
-        jobs.append(&mut inbox.jobs);
-        if jobs.is_empty() {
-            inbox.running_in = None;
-            return;
-        }
+impl Job {
+    /// A panic in a user's destructor or waker must not strand the other jobs, and nor must one in
+    /// the destructor of that panic's payload.
+    fn is_over(&mut self) -> bool {
+        catch_unwind(AssertUnwindSafe(&mut self.look)).unwrap_or_else(|payload| {
+            catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(mem::forget);
+            true
+        })
     }
 }

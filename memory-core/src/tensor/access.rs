@@ -5,6 +5,7 @@ use std::any::type_name;
 
 use super::layout::dense_dimensions;
 use super::{Element, Tensor};
+use crate::span::check_range;
 use crate::{Error, ErrorKind, Move, Part, Region, RegionExt, RegionMut, Result, start_moves};
 
 /// The most runs in one batch of a strided copy, which bounds the memory that it needs.
@@ -59,6 +60,8 @@ impl<R: Region> Tensor<R> {
         let refusal = |detail| Error::invalid("access a tensor", detail);
         self.layout.require_contiguous().map_err(refusal)?;
         let bytes = self.byte_range();
+        // `view_mut` lends the region, so it may have been swapped for a shorter one.
+        check_range(bytes.start, bytes.len(), self.region.span().size())?;
         Ok((bytes.start, bytes.len()))
     }
 

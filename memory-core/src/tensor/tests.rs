@@ -129,3 +129,12 @@ fn a_destination_that_repeats_an_element_is_refused() {
         assert_eq!(folded.into_region(), [0; 4]);
     }
 }
+
+#[test]
+fn a_region_swapped_for_a_shorter_one_gives_errors() {
+    let mut tensor = cube();
+    tensor.view_mut().into_region().truncate(1);
+    assert!(tensor.as_slice::<i32>().is_err() && tensor.as_slice_mut::<i32>().is_err());
+    assert!(tensor.get::<i32>(&[1, 2, 3]).is_err() && tensor.to_vec::<i32>().is_err());
+    assert!(tensor.copy_from(&cube()).is_err());
+}

@@ -8,7 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use memory_core::prelude::*;
-use memory_core::{Fence, Operation, Progress, Queue, Signal};
+use memory_core::{
+    Access, Fence, Move, Operation, Progress, Queue, Signal, Span, StorageKind, Transfer,
+    copy_batch,
+};
 
 use crate::counted;
 
@@ -102,6 +105,61 @@ fn a_combined_fence_stops_only_when_every_part_has() {
 }
 
 #[test]
+fn a_fence_that_is_extended_in_a_loop_needs_no_deep_stack() {
+    let extend_and_poll = || {
+        let work = Manual::running();
+        let extend = |so_far, _| Fence::all([so_far, Fence::new(work.clone())]);
+        let fence = (0..1000).fold(Fence::done(), extend);
+        work.set(Progress::Done);
+        fence.wait(Deadline::NOW)
+    };
+    let small = thread::Builder::new().stack_size(128 << 10);
+    small
+        .spawn(extend_and_poll)
+        .unwrap()
+        .join()
+        .unwrap()
+        .unwrap();
+}
+
+/// One byte of a device whose copies end with this work. Without any, starting one panics.
+struct Remote(Option<Arc<Manual>>);
+
+// SAFETY: no work touches memory, and it panics only with none of its own running.
+unsafe impl Transfer for Remote {
+    fn supports(&self, _: &Move<'_>) -> bool {
+        true
+    }
+
+    unsafe fn submit(&self, _: &[Move<'_>], _: &[Fence]) -> Result<Fence, Error> {
+        Ok(Fence::new(self.0.clone().expect("in a log subscriber")))
+    }
+}
+
+// SAFETY: the span is opaque, so only its transfer could reach it.
+unsafe impl Region for Remote {
+    fn span(&self) -> Span<'_> {
+        Span::new(0, 1, StorageKind::unique(), Access::Opaque).with_transfer(Some(self))
+    }
+}
+
+#[test]
+fn a_panic_in_a_batch_unwinds_only_when_the_copies_before_it_have_stopped() {
+    let (work, (unwinding, unwound)) = (Manual::running(), mpsc::channel::<()>());
+    let mut pairs = [(Remote(Some(work.clone())), [0u8]), (Remote(None), [0])];
+    let copier = thread::spawn(move || {
+        let _unwinding = unwinding;
+        copy_batch(&mut pairs)
+    });
+    assert_eq!(
+        unwound.recv_timeout(10 * SHORT),
+        Err(mpsc::RecvTimeoutError::Timeout)
+    );
+    work.set(Progress::Done);
+    assert!(copier.join().is_err());
+}
+
+#[test]
 fn a_forgotten_operation_and_a_panic_at_the_start_only_leak() {
     let (memory, faults) = counted();
     std::mem::forget(start_copy([1u8; 8], memory.alloc(8).unwrap()));
@@ -118,14 +176,18 @@ fn a_forgotten_operation_and_a_panic_at_the_start_only_leak() {
 
 #[test]
 fn a_panicking_buffer_does_not_strand_other_abandoned_work() {
-    struct Bomb;
+    struct Bomb(bool);
     impl Drop for Bomb {
         fn drop(&mut self) {
+            // The payload's own destructor panics too.
+            if self.0 {
+                std::panic::panic_any(Bomb(false));
+            }
             panic!("in a destructor");
         }
     }
     let work = Manual::running();
-    drop(Operation::start(Bomb, |_| Fence::new(work.clone())));
+    drop(Operation::start(Bomb(true), |_| Fence::new(work.clone())));
     let (_, dropped) = watched(&work);
     work.set(Progress::Done);
     assert_eq!(
@@ -134,14 +196,47 @@ fn a_panicking_buffer_does_not_strand_other_abandoned_work() {
     );
 }
 
+struct Bell(mpsc::Sender<u8>, u8);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.0.send(self.1).unwrap();
+    }
+}
+
 #[test]
-fn awaiting_wakes_the_latest_waker_with_no_runtime() {
-    struct Bell(mpsc::Sender<u8>, u8);
-    impl Wake for Bell {
-        fn wake(self: Arc<Self>) {
-            self.0.send(self.1).unwrap();
+fn a_task_is_woken_while_an_abandoned_buffers_destructor_waits() {
+    /// Says that its destructor has begun, and waits there until it is let go.
+    struct Slow(mpsc::Sender<()>, mpsc::Receiver<()>);
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            self.0.send(()).unwrap();
+            self.1.recv().unwrap_err();
         }
     }
+    let (abandoned, awaited) = (Manual::running(), Manual::running());
+    let ((begin, begun), (_let_go, held)) = (mpsc::channel(), mpsc::channel());
+    drop(Operation::start(Slow(begin, held), |_| {
+        Fence::new(abandoned.clone())
+    }));
+    abandoned.set(Progress::Done);
+    begun.recv_timeout(LONG).unwrap();
+
+    let (bell, rung) = mpsc::channel();
+    let waker = Waker::from(Arc::new(Bell(bell, 1)));
+    let mut operation = pin!(Operation::start((), |_| Fence::new(awaited.clone())));
+    assert!(
+        operation
+            .as_mut()
+            .poll(&mut Context::from_waker(&waker))
+            .is_pending()
+    );
+    awaited.set(Progress::Done);
+    assert_eq!(rung.recv_timeout(LONG), Ok(1));
+}
+
+#[test]
+fn awaiting_wakes_the_latest_waker_with_no_runtime() {
     let (work, (bell, rung)) = (Manual::running(), mpsc::channel());
     let mut operation = pin!(Operation::start(7, |_| Fence::new(work.clone())));
     let mut poll = |name: u8| {
