@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::span::check_range;
-use crate::{Region, RegionMut, Result, Span};
+use crate::{Failed, Region, RegionMut, Result, Span};
 
 /// Part of a region, which it owns or borrows. See [`RegionExt::part`](crate::RegionExt::part).
 #[derive(Clone, Copy, Debug)]
@@ -13,10 +13,12 @@ pub struct Part<R> {
 }
 
 impl<R: Region> Part<R> {
-    /// The `size` bytes at `offset` in `whole`. Fails if they are not inside it.
+    /// The `size` bytes at `offset` in `whole`. Fails, giving it back, if they are not inside it.
     #[inline]
-    pub fn new(whole: R, offset: usize, size: usize) -> Result<Self> {
-        check_range(offset, size, whole.span().size())?;
+    pub fn new(whole: R, offset: usize, size: usize) -> Result<Self, Failed<R>> {
+        if let Err(error) = check_range(offset, size, whole.span().size()) {
+            return Err(Failed::new(error, Some(whole)));
+        }
         Ok(Self {
             whole,
             offset,

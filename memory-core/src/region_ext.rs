@@ -44,7 +44,14 @@ pub trait RegionExt: Region {
         typed(self.span()).map(|values| unsafe { &*values })
     }
 
-    /// [`as_typed`](Self::as_typed), for writing.
+    /// [`as_typed`](Self::as_typed), for writing. A type with padding would leave uninitialised
+    /// bytes for the memory's next owner, so it is refused:
+    ///
+    /// ```compile_fail,E0277
+    /// fn pad(block: &mut memory_core::Block) {
+    ///     memory_core::RegionExt::as_typed_mut::<(u8, u32)>(block);
+    /// }
+    /// ```
     #[inline]
     fn as_typed_mut<T: Pod>(&mut self) -> Result<&mut [T]>
     where
@@ -57,7 +64,7 @@ pub trait RegionExt: Region {
     /// The `size` bytes at `offset`, as a region.
     #[inline]
     fn part(&self, offset: usize, size: usize) -> Result<Part<&Self>> {
-        Part::new(self, offset, size)
+        Ok(Part::new(self, offset, size)?)
     }
 
     /// The `size` bytes at `offset`, as a region that can be written.
@@ -66,7 +73,7 @@ pub trait RegionExt: Region {
     where
         Self: RegionMut,
     {
-        Part::new(self, offset, size)
+        Ok(Part::new(self, offset, size)?)
     }
 
     /// Fills `out` from the bytes at `offset`, wherever the memory lives.

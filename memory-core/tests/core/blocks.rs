@@ -109,3 +109,18 @@ fn a_backend_dies_exactly_when_racing_handles_and_blocks_are_gone() {
         assert_eq!(Arc::strong_count(&backend), 1);
     }
 }
+
+#[test]
+fn a_part_that_does_not_fit_gives_its_region_back() {
+    let failed = memory_core::Part::new(vec![7u8; 4], 1, usize::MAX).unwrap_err();
+    assert_eq!(failed.into_buffers(), Some(vec![7; 4]));
+}
+
+#[test]
+fn pieces_of_different_blocks_never_join() {
+    let (memory, other) = (counted().0, counted().0);
+    let (front, _) = memory.alloc(0).unwrap().split_at(0).unwrap();
+    let (_, back) = other.alloc(0).unwrap().split_at(0).unwrap();
+    assert_eq!(front.addr() + front.size(), back.addr());
+    assert!(front.join(back).is_err());
+}

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use memory_core::internal::lock;
 use memory_core::{
-    Allocation, Backend, BackendInfo, Deadline, Error, ErrorKind, MemoryDescriptor, NixlDescriptor,
-    RegionMut, Registration, Request, Result, Stream, Transfer,
+    Allocation, Backend, BackendInfo, Deadline, Error, ErrorKind, Failed, MemoryDescriptor,
+    NixlDescriptor, RegionMut, Registration, Request, Result, Span, Stream, Transfer,
 };
 use memory_os::ForkStamp;
 
@@ -31,20 +31,15 @@ struct Pages {
 }
 
 impl<S: RegionMut + MemoryDescriptor> Carver<S> {
-    pub(super) fn new(storage: S, page: usize) -> Result<Self> {
+    pub(super) fn new(storage: S, page: usize) -> Result<Self, Failed<S>> {
+        if let Err(error) = make_ready(storage.span(), page) {
+            return Err(Failed::new(error, Some(storage)));
+        }
         let mut storage = Arc::new(storage);
         let registered = storage.nixl_descriptor();
         let span = Arc::get_mut(&mut storage)
             .expect("the only owner")
             .span_mut();
-        if page == 0 || page > span.size() {
-            let detail = format!(
-                "storage of {} bytes has no page of {page} bytes",
-                span.size()
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, "make an arena", detail));
-        }
-        span.settle(Deadline::NEVER)?;
         let (base, capacity) = (span.addr(), span.size() / page * page);
         let info = BackendInfo::new("arena", span.kind(), span.access())
             .with_alignment(1 << (base | page).trailing_zeros())
@@ -68,6 +63,16 @@ impl<S: RegionMut + MemoryDescriptor> Carver<S> {
             pages,
         })
     }
+}
+
+/// Checks that `storage` holds a page, and waits for its streams.
+fn make_ready(storage: Span<'_>, page: usize) -> Result<()> {
+    let size = storage.size();
+    if page == 0 || page > size {
+        let detail = format!("storage of {size} bytes has no page of {page} bytes");
+        return Err(Error::new(ErrorKind::InvalidInput, "make an arena", detail));
+    }
+    storage.settle(Deadline::NEVER)
 }
 
 impl<S> Carver<S> {

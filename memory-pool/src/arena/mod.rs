@@ -5,7 +5,9 @@ mod carver;
 use std::fmt;
 use std::marker::PhantomData;
 
-use memory_core::{Block, Memory, MemoryDescriptor, RegionMut, Request, Result, forward_region};
+use memory_core::{
+    Block, Failed, Memory, MemoryDescriptor, RegionMut, Request, Result, forward_region,
+};
 
 use carver::Carver;
 
@@ -33,7 +35,9 @@ pub struct ArenaAllocator<S> {
 impl<S: RegionMut + MemoryDescriptor + 'static> ArenaAllocator<S> {
     /// Takes over `storage`, after waiting for the streams that use it. Pages of `page_size` bytes,
     /// which need not be a power of two, are counted from its start; a partial last one is unused.
-    pub fn new(storage: S, page_size: usize) -> Result<Self> {
+    ///
+    /// Fails, giving the storage back, if it holds no whole page or one of its streams has failed.
+    pub fn new(storage: S, page_size: usize) -> Result<Self, Failed<S>> {
         Ok(Self {
             memory: Memory::new(Carver::new(storage, page_size)?),
         })

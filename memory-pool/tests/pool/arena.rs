@@ -86,9 +86,23 @@ fn arenas_conform_on_host_memory_on_a_file_and_under_a_pool() {
 #[test]
 fn a_page_size_or_an_alignment_that_cannot_work_is_refused() {
     for page in [0, 4097] {
-        let error = ArenaAllocator::new(SystemStorage::new(4096).unwrap(), page).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        let failed = ArenaAllocator::new(SystemStorage::new(4096).unwrap(), page).unwrap_err();
+        assert_eq!(failed.error().kind(), ErrorKind::InvalidInput);
+        assert_eq!(failed.into_buffers().unwrap().size(), 4096);
     }
     let refusal = arena(10, 48).alloc_with(Request::new(1).with_align(64));
     assert_eq!(refusal.unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
+#[test]
+fn a_forgotten_buffer_keeps_its_pages_and_the_storage() {
+    let (pool, faults) = counted(Growth::Pages, |pool| pool.limit(MIB));
+    let arena = ArenaAllocator::new(pool.alloc(MIB).unwrap(), 4096).unwrap();
+    let bytes = Box::leak(Box::new(arena.alloc(10).unwrap())).as_bytes_mut();
+    assert_eq!(arena.free_bytes(), MIB - 4096);
+    drop(arena);
+    assert!(pool.alloc(1).is_err());
+    drop(pool);
+    bytes.unwrap().fill(1);
+    assert_eq!(faults.held_bytes(), MIB);
 }
