@@ -32,7 +32,7 @@ pub unsafe trait Backend: Debug + Send + Sync + 'static {
     /// Describes the backend.
     fn info(&self) -> &BackendInfo;
 
-    /// Allocates. On failure nothing has been taken.
+    /// Allocates. On failure, or a panic in a [`Reclaim`], nothing has been taken.
     ///
     /// # Safety
     ///

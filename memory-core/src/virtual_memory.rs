@@ -25,7 +25,8 @@ pub unsafe trait VirtualMemory: Send + Sync {
     /// The request has passed [`Request::check`], and its size is a non-zero number of pages.
     unsafe fn reserve(&self, request: &Request<'_>) -> Result<Allocation>;
 
-    /// Puts pages behind `request.size()` bytes at `addr`: all of them or, on failure, none.
+    /// Puts pages behind `request.size()` bytes at `addr`: all of them or, on failure or a panic in
+    /// a [`Reclaim`](crate::Reclaim), none.
     ///
     /// On the host it touches no page, unless the request or the backend asks for population or a
     /// required node or huge page must be proven.

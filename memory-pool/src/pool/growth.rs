@@ -1,7 +1,9 @@
 //! Getting more memory from the upstream, by pages or by chunks, with the lock released.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::slice;
 
 use memory_core::{Deadline, Error, ErrorKind, Granted, Request, Result, Stream, VirtualMemory};
@@ -84,13 +86,30 @@ impl Shortage {
     }
 
     /// Only a want of memory can be cured by making room.
-    fn refused(mut self, error: Error) -> Result<Attempt> {
+    fn refused(mut self, setback: Setback) -> Result<Attempt> {
+        let error = match setback {
+            Setback::Error(error) => error,
+            Setback::Panic(payload) => resume_unwind(payload),
+        };
         if error.kind() != ErrorKind::OutOfMemory {
             return Err(error);
         }
         self.refusal = Some(error);
         Ok(Attempt::Short(self))
     }
+}
+
+/// Why the upstream gave nothing. It may call a user's `Reclaim`, and if that panics the pool puts
+/// its tables right, as after an error, before the panic goes on.
+enum Setback {
+    Error(Error),
+    Panic(Box<dyn Any + Send>),
+}
+
+fn ask_upstream<T>(call: impl FnOnce() -> Result<T>) -> Result<T, Setback> {
+    catch_unwind(AssertUnwindSafe(call))
+        .map_err(Setback::Panic)?
+        .map_err(Setback::Error)
 }
 
 impl Engine {
@@ -204,7 +223,7 @@ impl Engine {
                 self.note_growth(guard, window.cost);
                 Ok(Attempt::Got(piece))
             }
-            Err(error) => {
+            Err(setback) => {
                 for pane in panes {
                     match want
                         .reuses
@@ -219,7 +238,7 @@ impl Engine {
                         None => _ = state.placement.free(pane.node, pane.bin, 0),
                     }
                 }
-                shortage.refused(error)
+                shortage.refused(setback)
             }
         }
     }
@@ -264,13 +283,13 @@ impl Engine {
         drop(state);
 
         // SAFETY: the request is checked, and not empty.
-        let outcome = unsafe { self.upstream.allocate(&request) };
+        let outcome = ask_upstream(|| unsafe { self.upstream.allocate(&request) });
 
         let mut state = self.state.lock();
         state.arriving -= size;
         let chunk = match outcome {
             Ok(chunk) => chunk,
-            Err(error) => return shortage.refused(error),
+            Err(setback) => return shortage.refused(setback),
         };
         let addr = chunk.addr();
         state.extents.insert(addr, chunk);
@@ -305,7 +324,7 @@ fn commit_holes(
     panes: &[Pane],
     want: &Want<'_>,
     deadline: Option<Deadline>,
-) -> Result<Option<Granted>> {
+) -> Result<Option<Granted>, Setback> {
     let holes = || {
         panes
             .iter()
@@ -314,15 +333,16 @@ fn commit_holes(
     };
     let mut all: Option<Granted> = None;
     for (done, hole) in holes().enumerate() {
+        let request = want.upstream_request(hole.len(), deadline);
         // SAFETY: a hole is whole, uncommitted pages of a live reservation, and we have claimed it.
-        match unsafe { paging.commit(hole.start, &want.upstream_request(hole.len(), deadline)) } {
+        match ask_upstream(|| unsafe { paging.commit(hole.start, &request) }) {
             Ok(granted) => all = Some(all.map_or(granted, |all| all.intersect(granted))),
-            Err(error) => {
+            Err(setback) => {
                 // SAFETY: these were committed just above, and nothing has seen them.
                 holes()
                     .take(done)
                     .for_each(|hole| unsafe { paging.decommit(hole.start, hole.len()) });
-                return Err(error);
+                return Err(setback);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use memory_core::internal::Backoff;
+use memory_core::internal::{Backoff, ByteSize};
 use memory_core::{Deadline, Error, ErrorKind, Request, Result};
 
 use super::capture::ScopeId;
@@ -53,9 +53,25 @@ impl Engine {
         let piece = match found {
             Some(piece) => piece,
             None if size > self.limit => return Err(self.explain(None, &request)),
-            None => self.make_room(&want)?,
+            None => {
+                self.check_whole_pages(size, &request)?;
+                self.make_room(&want)?
+            }
         };
         Ok((piece, scope.unwrap_or(0)))
+    }
+
+    /// Refuses what fits the limit but not its whole pages, for which no wait could help.
+    fn check_whole_pages(&self, size: usize, request: &Request<'_>) -> Result<()> {
+        match self.paging() {
+            Some((_, page)) if size > self.limit / page * page => {
+                Err(self.explain(None, request).with_context(format_args!(
+                    "the pool holds whole pages of {}",
+                    ByteSize(page)
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn make_room(&self, want: &Want<'_>) -> Result<Piece> {
@@ -137,8 +153,6 @@ impl Engine {
         shortage.refusal.is_none()
             && self
                 .holders
-                .alive()
-                .iter()
                 .any(|holder| holder.reclaim(shortage.bytes, ask) > 0)
     }
 

@@ -114,3 +114,43 @@ fn a_pool_gives_up_idle_memory_when_its_upstream_refuses() {
     let _large = second.alloc(60 * MIB).unwrap();
     assert_eq!(first.stats().reserved_bytes, 0);
 }
+
+#[test]
+fn what_fits_the_limit_but_not_its_whole_pages_is_refused_without_a_wait() {
+    let (pool, _) = counted(Growth::Pages, |pool| pool.limit(3 * MIB).step(2 * MIB));
+    let request = Request::new(3 * MIB).with_deadline(Deadline::NEVER);
+    let error = pool.alloc_with(request).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(
+        error.to_string().contains("whole pages of 2 MiB"),
+        "{error}"
+    );
+    pool.alloc(2 * MIB).unwrap();
+}
+
+#[test]
+fn extreme_settings_and_requests_give_a_block_or_an_error() {
+    let extremes = [0, 1, 63, 4097, MIB + 1, usize::MAX - 1];
+    let pairs = || extremes.into_iter().flat_map(|a| extremes.map(|b| (a, b)));
+    for growth in BOTH {
+        for (limit, other) in pairs() {
+            let (pool, faults) = counted(growth, |pool| {
+                pool.limit(limit).idle_threshold(other).thread_cache(other)
+            });
+            for size in [1, 4097, MIB, 1 << 61] {
+                for align in [1, 1 << 30, 1 << 61] {
+                    match pool.alloc_with(Request::new(size).with_align(align)) {
+                        Ok(mut block) => {
+                            assert!(size <= limit && block.addr() % align == 0);
+                            block.write_at(size - 1, &[1u8]).unwrap();
+                        }
+                        Err(error) => assert!(limit < 2 * MIB || size.max(align) > GIB, "{error}"),
+                    }
+                }
+            }
+            assert!(pool.stats().peak_reserved_bytes <= limit);
+            drop(pool);
+            assert!(faults.is_clean(), "{growth:?}, {limit}, {other}");
+        }
+    }
+}

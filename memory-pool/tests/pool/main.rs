@@ -4,6 +4,7 @@ mod arena;
 mod device;
 mod faults;
 mod giving_back;
+mod holders;
 mod limits;
 mod model;
 mod streams;

@@ -57,7 +57,13 @@ fn rounded(size: usize, cached: bool) -> usize {
 fn run(growth: Growth, cached: bool, steps: &[Step]) {
     let cache = if cached { MIB } else { 0 };
     let (pool, faults) = counted(growth, |pool| {
-        pool.limit(LIMIT).step(PAGE).thread_cache(cache)
+        let pool = pool.limit(LIMIT).thread_cache(cache);
+        // Under this limit the default page is the same, but two are committed at a time.
+        if growth == Growth::Pages && cached {
+            pool
+        } else {
+            pool.step(PAGE)
+        }
     });
     let mut live: Vec<(Block, u8)> = Vec::new();
     let live_pages = |live: &[(Block, u8)]| {
