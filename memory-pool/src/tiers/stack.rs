@@ -35,6 +35,7 @@ use super::{PinOptions, ReadPin, Retention, TierStats, TieredBuffer, TiersBuilde
 ///     pin.fill_bytes(value)?;
 ///     buffers.push(pin.unpin());
 /// }
+/// tiers.settle(Deadline::NEVER)?;
 /// assert_eq!(buffers[1].tier(), Some(1));
 /// assert_eq!(buffers[1].read()?.as_bytes()?[0], 1);
 /// # Ok::<(), Error>(())
