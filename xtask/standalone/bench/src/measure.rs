@@ -1,0 +1,105 @@
+//! Alternating two contestants, and summing up the rounds.
+
+use std::time::Instant;
+
+use anyhow::Result;
+
+/// What a row's ratio must be.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// The peer's time over ours is at least this.
+    Speed(f64),
+    /// Our time over the peer's is at most this.
+    Cost(f64),
+    /// Listed for comparison only.
+    None,
+}
+
+/// One comparison. Each round is a pair of times, ours and the peer's, taken back to back.
+pub struct Row {
+    pub work: String,
+    pub peer: String,
+    pub unit: &'static str,
+    pub target: Target,
+    pub rounds: Vec<(f64, f64)>,
+}
+
+impl Row {
+    pub fn new(
+        work: &str,
+        peer: &str,
+        unit: &'static str,
+        target: Target,
+        rounds: Vec<(f64, f64)>,
+    ) -> Self {
+        Self {
+            work: work.into(),
+            peer: peer.into(),
+            unit,
+            target,
+            rounds,
+        }
+    }
+
+    /// The median times, ours and the peer's.
+    pub fn times(&self) -> (f64, f64) {
+        let median = |pick: fn(&(f64, f64)) -> f64| quartiles(self.rounds.iter().map(pick))[1];
+        (median(|round| round.0), median(|round| round.1))
+    }
+
+    /// The quartiles of the peer's time over ours, round by round.
+    pub fn speed(&self) -> [f64; 3] {
+        quartiles(self.rounds.iter().map(|(ours, peer)| peer / ours))
+    }
+
+    /// The least speed that meets the target.
+    pub fn least_speed(&self) -> Option<f64> {
+        match self.target {
+            Target::Speed(least) => Some(least),
+            Target::Cost(most) => Some(1.0 / most),
+            Target::None => None,
+        }
+    }
+}
+
+fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut sorted: Vec<f64> = values.collect();
+    sorted.sort_by(f64::total_cmp);
+    let last = sorted.len() - 1;
+    [last / 4, last / 2, last - last / 4].map(|index| sorted[index])
+}
+
+/// Warms both up, then runs them `rounds` times, swapping who goes first.
+pub fn alternate(
+    rounds: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    mut peer: impl FnMut() -> Result<f64>,
+) -> Result<Vec<(f64, f64)>> {
+    ours()?;
+    peer()?;
+    alternate_cold(rounds, ours, peer)
+}
+
+/// [`alternate`] for work that starts afresh each time, and so has nothing to warm up.
+pub fn alternate_cold(
+    rounds: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    mut peer: impl FnMut() -> Result<f64>,
+) -> Result<Vec<(f64, f64)>> {
+    let round = |index: usize| {
+        if index.is_multiple_of(2) {
+            Ok((ours()?, peer()?))
+        } else {
+            let theirs = peer()?;
+            Ok((ours()?, theirs))
+        }
+    };
+    (0..rounds).map(round).collect()
+}
+
+/// The nanoseconds that `work` takes for each of its `operations`.
+pub fn time(operations: usize, work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64() * 1e9 / operations as f64
+}
