@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 /// Fields that an older header has under another name, as (struct, ours, theirs).
-pub(crate) const RENAMED: [(&str, &str, &str); 1] = [("hipPointerAttribute_t", "type", "memoryType")];
+pub(crate) const RENAMED: [(&str, &str, &str); 1] =
+    [("hipPointerAttribute_t", "type", "memoryType")];
 
 /// How a value is passed. Signedness is left out, since a C enum may have either.
 #[derive(Clone, Copy, Debug, PartialEq)]

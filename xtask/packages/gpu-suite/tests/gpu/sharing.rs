@@ -65,10 +65,8 @@ fn memory_that_cannot_be_shared_is_refused(rig: &Rig) -> Result<()> {
     for class in [Class::Pinned, Class::Unified] {
         let block = rig.memory(class)?.alloc(SIZE)?;
         // SAFETY: no other process is given a handle.
-        assert_eq!(
-            unsafe { rig.gpu()?.share(&block) }.unwrap_err().kind(),
-            ErrorKind::Unsupported
-        );
+        let refusal = unsafe { rig.gpu()?.share(&block) }.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Unsupported);
     }
     Ok(())
 }
