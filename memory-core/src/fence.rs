@@ -132,7 +132,8 @@ impl Fence {
         self.progress_by(deadline.into()).into_result()
     }
 
-    /// Waits until the work has stopped, however it ends. For work on borrowed memory.
+    /// Waits until the work has stopped, however it ends. It is only for work on borrowed memory:
+    /// failing work may never be known to have stopped, and an owner can leak its memory instead.
     pub fn wait_until_stopped(&self) -> Result<()> {
         let mut backoff = Backoff::new();
         loop {

@@ -84,7 +84,8 @@ pub trait Registration: Send + Sync {
 /// # Safety
 ///
 /// An implementation promises that [`nixl_range`](Self::nixl_range) names exactly the memory of
-/// its [`span`](Region::span), and that this memory stays where it is when the value is moved.
+/// its [`span`](Region::span), and that this memory stays where it is when the value is moved
+/// or [`span_mut`](crate::RegionMut::span_mut) is called.
 pub unsafe trait NixlCompatible: Region {
     /// The range to register.
     fn nixl_range(&self) -> Result<NixlDescriptor> {

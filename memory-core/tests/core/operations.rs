@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
@@ -122,8 +123,20 @@ fn a_fence_that_is_extended_in_a_loop_needs_no_deep_stack() {
         .unwrap();
 }
 
+/// Work that ends when somebody first asks, and remembers that.
+#[derive(Debug, Default)]
+struct Awaited(AtomicBool);
+
+// SAFETY: no work touches memory.
+unsafe impl Signal for Awaited {
+    fn poll(&self) -> Progress {
+        self.0.store(true, SeqCst);
+        Progress::Done
+    }
+}
+
 /// One byte of a device whose copies end with this work. Without any, starting one panics.
-struct Remote(Option<Arc<Manual>>);
+struct Remote(Option<Arc<Awaited>>);
 
 // SAFETY: no work touches memory, and it panics only with none of its own running.
 unsafe impl Transfer for Remote {
@@ -145,18 +158,10 @@ unsafe impl Region for Remote {
 
 #[test]
 fn a_panic_in_a_batch_unwinds_only_when_the_copies_before_it_have_stopped() {
-    let (work, (unwinding, unwound)) = (Manual::running(), mpsc::channel::<()>());
+    let work = Arc::new(Awaited::default());
     let mut pairs = [(Remote(Some(work.clone())), [0u8]), (Remote(None), [0])];
-    let copier = thread::spawn(move || {
-        let _unwinding = unwinding;
-        copy_batch(&mut pairs)
-    });
-    assert_eq!(
-        unwound.recv_timeout(10 * SHORT),
-        Err(mpsc::RecvTimeoutError::Timeout)
-    );
-    work.set(Progress::Done);
-    assert!(copier.join().is_err());
+    let copier = thread::spawn(move || copy_batch(&mut pairs));
+    assert!(copier.join().is_err() && work.0.load(SeqCst));
 }
 
 #[test]

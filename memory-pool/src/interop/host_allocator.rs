@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::mem;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
@@ -11,6 +12,7 @@ use memory_core::internal::lock;
 use memory_core::{
     Access, Backend, Block, Error, ErrorKind, Memory, MemoryDescriptor, RegionMut, Request, Result,
 };
+use memory_os::ForkStamp;
 
 const SHARD_BITS: u32 = 4;
 
@@ -44,11 +46,23 @@ struct Lender {
 struct Shard(Mutex<HashMap<usize, Lent>>);
 
 /// A block in which anything may have been stored.
-struct Lent(Block);
+struct Lent {
+    /// `None` only while it is being dropped.
+    block: Option<Block>,
+    lent_by: ForkStamp,
+}
 
 impl Drop for Lent {
     fn drop(&mut self) {
-        let span = self.0.span_mut();
+        let Some(mut block) = self.block.take() else {
+            return;
+        };
+        // In a forked child the pages may be missing, or shared with the parent. So the block
+        // cannot be cleared, and without that it cannot go back.
+        if self.lent_by.is_inherited() {
+            return mem::forget(block);
+        }
+        let span = block.span_mut();
         // SAFETY: the block is directly addressable, was never on a stream, and its borrower has
         // freed it or has lost it with the last clone of the allocator.
         unsafe { span.as_ptr().write_bytes(0, span.size()) }
@@ -85,7 +99,13 @@ impl HostAllocator {
         if layout.size() != 0 {
             let mut shard = lock(self.shard(block.addr()));
             shard.try_reserve(1).map_err(|_| AllocError)?;
-            shard.insert(block.addr(), Lent(block));
+            shard.insert(
+                block.addr(),
+                Lent {
+                    block: Some(block),
+                    lent_by: ForkStamp::now(),
+                },
+            );
         }
         Ok(NonNull::slice_from_raw_parts(first, layout.size()))
     }
