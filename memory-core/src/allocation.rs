@@ -11,7 +11,7 @@ use crate::{Label, PageType, Request};
 #[must_use]
 pub struct Granted(
     /// One word, so that it moves in a register: the node, the page type, and flags.
-    u32,
+    pub(crate) u32,
 );
 
 const NODE: u32 = 0xFFFF;

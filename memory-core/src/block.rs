@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -67,9 +68,10 @@ impl Home {
 pub struct Block {
     /// For a piece of a split block, only its own range.
     allocation: Allocation,
-    streams: StreamSet,
+    // `drop` empties these two only when they hold something, which keeps its usual path short.
+    streams: ManuallyDrop<StreamSet>,
     /// For a piece, the block that was split, which goes back when its last piece does.
-    whole: Option<Arc<Block>>,
+    whole: ManuallyDrop<Option<Arc<Block>>>,
     home: Tether<Home>,
 }
 
@@ -81,8 +83,8 @@ impl Block {
     pub(crate) unsafe fn new(allocation: Allocation, home: Tether<Home>) -> Self {
         Self {
             allocation,
-            streams: StreamSet::new(),
-            whole: None,
+            streams: ManuallyDrop::new(StreamSet::new()),
+            whole: ManuallyDrop::new(None),
             home,
         }
     }
@@ -103,12 +105,12 @@ impl Block {
         if let Err(error) = check_range(offset, 0, self.size()) {
             return Err(Failed::new(error, Some(self)));
         }
-        let (allocation, streams) = (self.allocation, self.streams.clone());
-        let whole = self.whole.clone().unwrap_or_else(|| Arc::new(self));
+        let (allocation, streams) = (self.allocation, StreamSet::clone(&self.streams));
+        let whole = Option::clone(&self.whole).unwrap_or_else(|| Arc::new(self));
         let piece = |offset: usize, size: usize| Self {
             allocation: allocation.narrowed(offset, size),
-            streams: streams.clone(),
-            whole: Some(whole.clone()),
+            streams: ManuallyDrop::new(streams.clone()),
+            whole: ManuallyDrop::new(Some(whole.clone())),
             home: whole.home.clone(),
         };
         Ok((piece(0, offset), piece(offset, allocation.size() - offset)))
@@ -118,7 +120,8 @@ impl Block {
     // Both blocks come back on failure, so the error is as large as they are.
     #[allow(clippy::result_large_err)]
     pub fn join(mut self, mut next: Self) -> Result<Self, Failed<(Self, Self)>> {
-        let related = matches!((&self.whole, &next.whole), (Some(a), Some(b)) if Arc::ptr_eq(a, b));
+        let related =
+            matches!((&*self.whole, &*next.whole), (Some(a), Some(b)) if Arc::ptr_eq(a, b));
         if !related || self.addr() + self.size() != next.addr() {
             let error = Error::invalid(
                 "join",
@@ -151,7 +154,7 @@ impl Block {
     #[inline(never)]
     fn release_after_streams(&mut self) {
         let mut streams = self.streams.take();
-        if let Some(whole) = &self.whole {
+        if let Some(whole) = self.whole.take() {
             streams
                 .iter()
                 .for_each(|stream| whole.streams.insert(stream));

@@ -63,38 +63,20 @@ impl<B: Backend + ?Sized> Memory<B> {
     #[inline(always)]
     pub fn alloc_with(&self, request: Request<'_>) -> Result<Block> {
         request.check()?;
-        if request.size() == 0 || request.stream().is_some() || request.is_zeroed() {
-            return self.alloc_and_prepare(request);
-        }
-        // SAFETY: the request passed its check and is not empty, and the allocation is new and
-        // from the backend of this home.
-        unsafe {
-            Ok(Block::new(
-                self.backend.allocate(&request)?,
-                self.home.tether(),
-            ))
-        }
-    }
-
-    /// The rest of `alloc_with`, kept apart so that a plain block is built in registers.
-    #[inline(never)]
-    fn alloc_and_prepare(&self, request: Request<'_>) -> Result<Block> {
         let allocation = if request.size() == 0 {
             Allocation::new(
                 request.align().max(self.backend.info().alignment()),
                 &request,
             )
         } else {
-            // SAFETY: the request passed its check in `alloc_with` and is not empty.
+            // SAFETY: the request passed its check and is not empty.
             unsafe { self.backend.allocate(&request) }?
         };
         // SAFETY: the allocation is empty, or new and from the backend of this home.
-        let mut block = unsafe { Block::new(allocation, self.home.tether()) };
-        if let Some(stream) = request.stream() {
-            block.use_on(stream)?;
-        }
-        if request.is_zeroed() && !allocation.is_zeroed() {
-            block.fill_bytes(0)?;
+        let block = unsafe { Block::new(allocation, self.home.tether()) };
+        let clear = request.is_zeroed() && !allocation.is_zeroed();
+        if clear || request.stream().is_some() {
+            return prepare(block, request.stream(), clear);
         }
         Ok(block)
     }
@@ -111,6 +93,18 @@ impl<B: Backend + ?Sized> Memory<B> {
         })?;
         ordering.create_stream()
     }
+}
+
+/// Kept out of line, and given the block by value, so that a plain block is built in registers.
+#[inline(never)]
+fn prepare(mut block: Block, stream: Option<&Stream>, clear: bool) -> Result<Block> {
+    if let Some(stream) = stream {
+        block.use_on(stream)?;
+    }
+    if clear {
+        block.fill_bytes(0)?;
+    }
+    Ok(block)
 }
 
 impl<B: ?Sized> Clone for Memory<B> {

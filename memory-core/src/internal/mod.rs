@@ -9,6 +9,8 @@ mod per_thread;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::Granted;
+
 pub use anchor::{Anchor, Tether};
 pub use backoff::Backoff;
 pub use byte_size::ByteSize;
@@ -20,4 +22,16 @@ pub use per_thread::PerThread;
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `granted` as a number, for packing it beside other fields.
+#[inline]
+pub fn granted_to_bits(granted: Granted) -> u32 {
+    granted.0
+}
+
+/// Undoes [`granted_to_bits`].
+#[inline]
+pub fn granted_from_bits(bits: u32) -> Granted {
+    Granted(bits)
 }

@@ -143,7 +143,7 @@ impl PoolBuilder {
             let request = Request::new(initial);
             request.check()?;
             let (piece, _) = engine.obtain(initial.next_multiple_of(granule), request)?;
-            engine.state.lock().free_idle(piece.node);
+            engine.state.lock().free_idle(piece.node());
         }
         Ok(Pool { engine })
     }

@@ -158,7 +158,7 @@ impl Caches {
                     state.depot.push(class, piece);
                     state.used -= class.size();
                 } else {
-                    state.free_idle(piece.node);
+                    state.free_idle(piece.node());
                 }
             }
         }

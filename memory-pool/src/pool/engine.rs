@@ -96,11 +96,7 @@ impl Engine {
                 self.free_ordered(node, high, streams);
             }
         } else if streams.is_empty() {
-            let piece = Piece {
-                addr: allocation.addr(),
-                node,
-                granted: allocation.granted(),
-            };
+            let piece = Piece::new(allocation.addr(), node, allocation.granted());
             if !self.caches.put(Class::from_bits(high), piece) {
                 self.free_uncached(Class::from_bits(high), piece);
             }
@@ -113,7 +109,7 @@ impl Engine {
     #[inline(never)]
     fn free_uncached(&self, class: Class, piece: Piece) {
         if !self.caches.flush_and_put(class, piece, &self.state) {
-            self.free_central(piece.node);
+            self.free_central(piece.node());
         }
     }
 
@@ -175,7 +171,7 @@ impl Engine {
 
 #[inline(always)]
 fn receipt(piece: Piece, tag: u64, request: &Request<'_>) -> Allocation {
-    Allocation::new(piece.addr, request)
-        .with_token(u64::from(piece.node) | tag)
-        .with_granted(piece.granted)
+    Allocation::new(piece.addr(), request)
+        .with_token(u64::from(piece.node()) | tag)
+        .with_granted(piece.granted())
 }

@@ -1,7 +1,9 @@
 //! The tables that the pool's lock guards.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 
+use memory_core::internal::{granted_from_bits, granted_to_bits};
 use memory_core::{Allocation, Granted};
 
 use super::capture::Captures;
@@ -10,11 +12,40 @@ use super::shelves::{Class, Shelves};
 use crate::placement::{BinId, IDLE, NodeId, Placement};
 
 /// A taken node, with what an [`Allocation`] needs of it.
+///
+/// It is two words with a niche, so that even an `Option` of it travels in registers. With three
+/// fields it went through the stack, and reading it back there took a third of the time.
 #[derive(Clone, Copy)]
 pub(super) struct Piece {
-    pub(super) addr: usize,
-    pub(super) node: NodeId,
-    pub(super) granted: Granted,
+    addr: usize,
+    /// The node, which is never 0, below the granted properties.
+    rest: NonZeroU64,
+}
+
+impl Piece {
+    #[inline]
+    pub(super) fn new(addr: usize, node: NodeId, granted: Granted) -> Self {
+        let rest = u64::from(granted_to_bits(granted)) << 32 | u64::from(node);
+        Self {
+            addr,
+            rest: NonZeroU64::new(rest).unwrap_or(NonZeroU64::MAX),
+        }
+    }
+
+    #[inline]
+    pub(super) fn addr(self) -> usize {
+        self.addr
+    }
+
+    #[inline]
+    pub(super) fn node(self) -> NodeId {
+        self.rest.get() as NodeId
+    }
+
+    #[inline]
+    pub(super) fn granted(self) -> Granted {
+        granted_from_bits((self.rest.get() >> 32) as u32)
+    }
 }
 
 pub(super) struct State {
@@ -62,11 +93,7 @@ impl State {
     #[inline]
     pub(super) fn hand_out(&mut self, (node, addr): (NodeId, usize), size: usize) -> Piece {
         self.used += size;
-        Piece {
-            addr,
-            node,
-            granted: self.granted,
-        }
+        Piece::new(addr, node, self.granted)
     }
 
     /// The constant-time search of idle memory.
@@ -129,7 +156,7 @@ fn empty_into(shelves: &mut Shelves, placement: &mut Placement) {
     }
     for class in Class::all() {
         for piece in shelves.take_oldest(class, shelves.count(class)) {
-            placement.free(piece.node, IDLE, 0);
+            placement.free(piece.node(), IDLE, 0);
         }
     }
 }
