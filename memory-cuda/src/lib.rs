@@ -54,6 +54,14 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 
 /// Opens a device. Its primary context then stays for the life of the process, as it does under the
 /// CUDA runtime, and must not be reset.
+///
+/// Borrowed memory cannot be pinned, since forgetting the result would leave it locked:
+///
+/// ```compile_fail,E0521
+/// fn escape(bytes: &mut [u8]) {
+///     std::mem::forget(memory_cuda::open(0).unwrap().pin(bytes));
+/// }
+/// ```
 pub fn open(ordinal: u32) -> Result<Gpu> {
     sys::platform()?.open(ordinal)
 }

@@ -25,7 +25,13 @@ impl RocmStorage {
         Ok(Self(Arc::new(memory.alloc(len)?)))
     }
 
-    /// The buffer for writing, unless it has a clone.
+    /// The buffer for writing, unless it has a clone. The block cannot be swapped out through it:
+    ///
+    /// ```compile_fail,E0277
+    /// fn swap(a: &mut memory_rocm::RocmStorage, b: &mut memory_rocm::RocmStorage) {
+    ///     std::mem::swap(a.get_mut().unwrap(), b.get_mut().unwrap());
+    /// }
+    /// ```
     pub fn get_mut(&mut self) -> Option<&mut dyn RegionMut> {
         let ledger = self.ledger();
         let block = Arc::get_mut(&mut self.0)?;

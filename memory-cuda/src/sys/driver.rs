@@ -43,11 +43,14 @@ unsafe impl Driver for Cuda {
             CUDA_ERROR_NOT_SUPPORTED => Cause::Unsupported,
             CUDA_ERROR_DEINITIALIZED => Cause::ShutDown,
             CUDA_ERROR_ECC_UNCORRECTABLE
+            | CUDA_ERROR_CONTAINED
             | CUDA_ERROR_ILLEGAL_ADDRESS
             | CUDA_ERROR_LAUNCH_TIMEOUT
             | CUDA_ERROR_CONTEXT_IS_DESTROYED
             | CUDA_ERROR_ASSERT
-            | CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_LAUNCH_FAILED => Cause::Lost,
+            | CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_LAUNCH_FAILED
+            | CUDA_ERROR_TENSOR_MEMORY_LEAK
+            | CUDA_ERROR_MPS_CLIENT_TERMINATED => Cause::Lost,
             _ => Cause::Other,
         }
     }
@@ -92,6 +95,11 @@ unsafe impl Driver for Cuda {
             driver_pool: self.has(device, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?,
             unified: self.has(device, CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)?,
             concurrent_unified: self.has(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?,
+            // Where it cannot, as under WSL, the batched call faults and kills the context.
+            batches_pinned: self.has(
+                device,
+                CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+            )?,
         })
     }
 

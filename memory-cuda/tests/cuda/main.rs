@@ -4,3 +4,4 @@
 mod cudarc_views;
 mod drivers;
 mod storage;
+mod unanswered;

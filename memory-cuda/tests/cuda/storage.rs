@@ -95,3 +95,30 @@ fn pinned_storage_comes_from_the_driver_where_memory_cannot_be_registered() {
         );
     });
 }
+
+#[test]
+fn g4_pinned_memory_is_kept_out_of_a_fork() {
+    Machine::new().run(|_| {
+        let pinned = PinnedStorage::new(1 << 20).unwrap();
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let (_, from_there) = maps.split_once(&format!("\n{:x}-", pinned.addr())).unwrap();
+        let flags = from_there.lines().find(|line| line.starts_with("VmFlags"));
+        assert!(flags.unwrap().split(' ').any(|flag| flag == "dc"));
+    });
+}
+
+#[test]
+fn a_stream_and_memory_of_another_device_are_refused() {
+    Machine::new().run(|sim| {
+        let (near, far) = (memory_cuda::open(0).unwrap(), memory_cuda::open(1).unwrap());
+        let (here, there) = (near.create_stream().unwrap(), far.create_stream().unwrap());
+        let [mut ours, source, mut theirs] =
+            [0, 1, 1].map(|on| DeviceStorage::new(64, on).unwrap());
+        assert!(near.fill_on(&there, &mut ours, 1).is_err());
+        assert!(near.fill_on(&here, &mut theirs, 1).is_err());
+        assert!(near.copy_on(&there, &source, &mut ours).is_err());
+        assert!(near.copy_on(&here, &source, &mut theirs).is_err());
+        assert!(near.raw_stream(&there).is_err());
+        assert_eq!(sim.calls_to("Memcpy") + sim.calls_to("Memset"), 0);
+    });
+}

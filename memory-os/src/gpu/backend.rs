@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use memory_core::internal::lock;
 use memory_core::{
-    Access, Allocation, Backend, BackendInfo, ErrorKind, Granted, Request, Result, StorageKind,
-    Stream, StreamOrder, Transfer, VirtualMemory,
+    Access, Allocation, Backend, BackendInfo, Deadline, Error, ErrorKind, Fence, Granted, Request,
+    Result, StorageKind, Stream, StreamOrder, Transfer, VirtualMemory,
 };
 
 use super::context::Context;
@@ -106,6 +106,10 @@ impl GpuBackend {
     fn map_and_register(&self, request: &Request<'_>) -> Result<Option<Allocation>> {
         let mapping = Mapping::populated_near(request.size(), request.align(), self.node)?;
         let address = mapping.as_ptr().as_ptr().expose_provenance();
+        // A fork would copy every pinned page at once or, before Linux 5.12, move the parent to new
+        // pages on its next write while the device goes on using the old ones.
+        (mapping.extent().advise(libc::MADV_DONTFORK))
+            .map_err(|cause| Error::from_io("allocate", "madvise", &cause))?;
         // SAFETY: the mapping is ours, and is kept until it has been unregistered.
         match self.context.run("allocate", |driver| unsafe {
             driver.register(address, mapping.len())
@@ -161,8 +165,9 @@ impl GpuBackend {
         // The memory is usable elsewhere only once the lane has reached the allocation.
         let mut base = None;
         let reached = context.on_lane(&[], |lane| take(lane).map(|taken| base = Some(taken)));
-        let reached = reached.and_then(|fence| fence.wait_until_stopped());
-        if let (Err(_), Some(base)) = (&reached, base) {
+        let fence = reached.unwrap_or_else(Fence::failed);
+        let reached = fence.wait(Deadline::NEVER);
+        if let Some(base) = base.filter(|_| reached.is_err() && fence.poll().has_stopped()) {
             // SAFETY: it was allocated above, and the lane has stopped.
             unsafe { self.free(base, &[]) };
         }

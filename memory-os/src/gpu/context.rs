@@ -1,6 +1,7 @@
 //! An open device.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Mutex;
 
@@ -20,8 +21,9 @@ pub(super) struct Context {
     pub(super) info: DeviceInfo,
     pub(super) abilities: Abilities,
     pub(super) lanes: Lanes,
-    /// The other devices that may reach this one's pages.
-    pub(super) peers: Mutex<Vec<u32>>,
+    /// The other devices that may reach this one's pages, and whether the older pages have been
+    /// opened to each yet.
+    pub(super) peers: Mutex<BTreeMap<u32, bool>>,
     pub(super) unified: Mutex<UnifiedUse>,
     pub(super) imports: Imports,
 }

@@ -66,7 +66,8 @@ impl Platform {
                 .find(span.addr())
                 .is_some_and(|page| page.base.is_none())
         };
-        let has_access = |holder: &Context| lock(&holder.peers).contains(&device.ordinal());
+        let has_access =
+            |holder: &Context| lock(&holder.peers).get(&device.ordinal()) == Some(&true);
         !(self.vendor.checks_pages && is_page()) || self.context(holder).is_ok_and(has_access)
     }
 
@@ -172,7 +173,11 @@ impl NativeStream {
     /// as for [`Transfer::submit`] until the stream has passed this point.
     pub(super) unsafe fn copy(&self, moves: &[Move<'_>]) -> Result<()> {
         let platform = self.context.platform;
-        let (mut batched, mut pageable, mut across) = (Vec::new(), Vec::new(), Vec::new());
+        let is_single = |span: &Span<'_>| {
+            is_pageable(span)
+                || (span.kind() == StorageKind::Pinned && !self.context.abilities.batches_pinned)
+        };
+        let (mut batched, mut single, mut across) = (Vec::new(), Vec::new(), Vec::new());
         for step @ Move { src, dst, .. } in moves {
             platform.note_access(src);
             platform.note_access(dst);
@@ -182,7 +187,7 @@ impl NativeStream {
                     let (to, from) = (platform.context(to)?.handle, platform.context(from)?.handle);
                     across.extend(pieces.map(|piece| (piece, to, from)));
                 }
-                _ if is_pageable(src) || is_pageable(dst) => pageable.extend(pieces),
+                _ if is_single(src) || is_single(dst) => single.extend(pieces),
                 _ => batched.extend(pieces),
             }
         }
@@ -192,8 +197,8 @@ impl NativeStream {
             for &(piece, to, from) in &across {
                 driver.copy_peer(piece, to, from, self.handle)?;
             }
-            // These come last because the driver may do them before it returns.
-            pageable
+            // These come last because the driver may do a pageable one before it returns.
+            single
                 .iter()
                 .try_for_each(|&piece| driver.copy(piece, self.handle))
         })
@@ -222,8 +227,8 @@ impl NativeStream {
 #[derive(Debug)]
 pub(super) struct DeviceTransfer(pub(super) &'static Context);
 
-// SAFETY: work goes on a lane behind `after`, the fence is an event behind that work, and a lane is
-// waited for before a failure is reported.
+// SAFETY: work goes on a lane behind `after`, the fence is an event behind that work, and a failure
+// counts as stopped only once the lane has been waited for.
 unsafe impl Transfer for DeviceTransfer {
     fn supports(&self, step: &Move<'_>) -> bool {
         self.0.platform.supports(step)

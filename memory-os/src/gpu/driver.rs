@@ -75,6 +75,8 @@ pub struct Abilities {
     pub unified: bool,
     /// Whether the CPU may touch unified memory while unrelated kernels run.
     pub concurrent_unified: bool,
+    /// Whether [`Driver::copy_batch`] can take registered memory by the CPU's address for it.
+    pub batches_pinned: bool,
 }
 
 /// Where an allocation comes from.

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use memory_core::internal::Backoff;
 use memory_core::{Deadline, Error, ErrorKind, Fence, Progress, Result, Signal};
@@ -12,10 +11,6 @@ use super::context::Context;
 use super::lanes::Lease;
 use super::stream::NativeStream;
 
-/// A driver that answers every question about some work with an error for this long has lost the
-/// device, even if the code is too new to be known here as fatal. Waiting on would be a hang.
-pub(super) const GRACE: Duration = Duration::from_secs(10);
-
 #[derive(Debug)]
 pub(super) struct Event {
     /// HIP looks at an event's stream when it is queried, so the stream must outlive it.
@@ -23,7 +18,8 @@ pub(super) struct Event {
     handle: usize,
     lease: Option<Lease>,
     outcome: OnceLock<Result<()>>,
-    trouble: OnceLock<(Instant, Error)>,
+    /// The first error that did not say whether the work goes on.
+    trouble: OnceLock<Error>,
 }
 
 impl Event {
@@ -84,16 +80,15 @@ impl Event {
         ) {
             (Ok(true), None) => Ok(()),
             (Ok(false), None) => return Progress::Running,
-            (Ok(true), Some((_, error))) => Err(error.clone()),
-            (Ok(false), Some((_, error))) => return Progress::Failing(error.clone()),
+            (Ok(true), Some(error)) => Err(error.clone()),
+            (Ok(false), Some(error)) => return Progress::Failing(error.clone()),
             (Err(fault), _) if platform.is_final(fault) => Err(context.explain("wait", fault)),
             (Err(fault), _) => {
                 let error = context.explain("wait", fault);
-                let (since, error) = self.trouble.get_or_init(|| (Instant::now(), error));
-                if since.elapsed() < GRACE {
-                    return Progress::Failing(error.clone());
+                if self.trouble.set(error.clone()).is_ok() {
+                    warn_of_held_memory(&error);
                 }
-                Err(error.clone())
+                return Progress::Failing(error);
             }
         };
         if let Some(lease) = &self.lease {
@@ -101,6 +96,11 @@ impl Event {
         }
         stopped(self.outcome.get_or_init(|| outcome))
     }
+}
+
+/// A caller that lent its memory now waits for as long as the driver fails, so it should know why.
+pub(super) fn warn_of_held_memory(error: &Error) {
+    tracing::warn!(%error, "GPU work may still be running; its memory is held until it has stopped");
 }
 
 fn stopped(outcome: &Result<()>) -> Progress {

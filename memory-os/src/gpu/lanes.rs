@@ -3,13 +3,11 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
-use memory_core::internal::Backoff;
-use memory_core::{Deadline, Fence, Result};
+use memory_core::{Deadline, Error, Fence, Progress, Result, Signal};
 
 use super::context::Context;
-use super::event::{Event, GRACE};
+use super::event::{Event, warn_of_held_memory};
 use super::stream::NativeStream;
 
 #[derive(Debug, Default)]
@@ -77,7 +75,7 @@ impl Context {
         after.iter().try_for_each(|fence| stream.wait_for(fence))?;
         let fence = enqueue(stream)
             .and_then(|()| Event::record(stream, Some(lease)))
-            .inspect_err(|_| self.outwait(stream))?;
+            .or_else(|error| Remnant::outwait(stream, error))?;
         // A failure in this context fails the fence by itself; one in another context does not.
         let elsewhere = after.iter().filter(|fence| {
             fence
@@ -100,18 +98,52 @@ impl Context {
                 })
             })
     }
+}
 
-    /// Returns when the work on a lane has stopped, however it ends.
-    fn outwait(&self, stream: &NativeStream) {
-        let (since, mut backoff) = (Instant::now(), Backoff::new());
-        while let Err(fault) =
-            // SAFETY: the stream is alive.
-            self.call(|driver| unsafe { driver.synchronize_stream(stream.handle) })
-        {
-            if self.platform.is_final(fault) || since.elapsed() > GRACE {
-                break;
-            }
-            backoff.pause(Deadline::NEVER);
+/// What was queued on a lane before a failure, with no event behind it.
+#[derive(Debug)]
+struct Remnant {
+    stream: &'static NativeStream,
+    error: Error,
+    stopped: AtomicBool,
+}
+
+impl Remnant {
+    /// `error` if the work can be waited for now, and otherwise a fence that fails with it.
+    fn outwait(stream: &'static NativeStream, error: Error) -> Result<Fence> {
+        let remnant = Self {
+            stream,
+            error,
+            stopped: AtomicBool::new(false),
+        };
+        if remnant.wait(Deadline::NEVER).has_stopped() {
+            return Err(remnant.error);
         }
+        warn_of_held_memory(&remnant.error);
+        Ok(Fence::new(Arc::new(remnant)))
+    }
+}
+
+// SAFETY: it stops only when the lane has been waited for or its context is dead, and stays so.
+unsafe impl Signal for Remnant {
+    fn poll(&self) -> Progress {
+        if self.stopped.load(Ordering::Acquire) {
+            Progress::Failed(self.error.clone())
+        } else {
+            Progress::Failing(self.error.clone())
+        }
+    }
+
+    fn wait(&self, deadline: Deadline) -> Progress {
+        if deadline == Deadline::NEVER && !self.stopped.load(Ordering::Acquire) {
+            let (context, handle) = (self.stream.context, self.stream.handle);
+            // SAFETY: the stream is alive.
+            let wait = || context.call(|driver| unsafe { driver.synchronize_stream(handle) });
+            let fault = context.platform.insist(wait).err();
+            if fault.is_none_or(|fault| context.platform.is_final(fault)) {
+                self.stopped.store(true, Ordering::Release);
+            }
+        }
+        self.poll()
     }
 }

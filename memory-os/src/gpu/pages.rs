@@ -120,7 +120,7 @@ unsafe impl VirtualMemory for Pages {
             let peers = lock(&context.peers).clone();
             [context.ordinal()]
                 .into_iter()
-                .chain(peers)
+                .chain(peers.into_keys())
                 .try_for_each(|device| {
                     // SAFETY: the whole range is mapped.
                     unsafe { driver.grant(addr, size, device) }
@@ -164,11 +164,8 @@ unsafe impl VirtualMemory for Pages {
 impl Context {
     /// Lets `peer` reach this device's pages, present and future.
     pub(super) fn open_pages_to(&self, peer: u32) -> Result<()> {
-        {
-            let mut peers = lock(&self.peers);
-            if !peers.contains(&peer) {
-                peers.push(peer);
-            }
+        if *lock(&self.peers).entry(peer).or_default() {
+            return Ok(());
         }
         let ledger = self.platform.records();
         let pages = ledger.map(|&record| record).into_iter();
@@ -180,10 +177,14 @@ impl Context {
             });
             let is_live = |now: Record| now.allocated_at == page.allocated_at;
             if granted.is_err() && ledger.find(page.address).is_some_and(is_live) {
-                lock(&self.peers).retain(|&known| known != peer);
+                lock(&self.peers).retain(|&known, &mut open| open || known != peer);
                 return granted;
             }
         }
+        // Only now may another thread's copy take the direct path.
+        lock(&self.peers)
+            .entry(peer)
+            .and_modify(|open| *open = true);
         Ok(())
     }
 }

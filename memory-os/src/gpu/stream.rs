@@ -128,7 +128,8 @@ pub(super) fn drain(streams: &[Stream]) -> bool {
     streams.iter().all(|stream| {
         // The price of a failure is a leak, so it is worth a second try.
         let fence = stream.record().or_else(|_| stream.record());
-        fence.map(|fence| fence.wait_until_stopped()).is_ok()
+        // Not `wait_until_stopped`: a destructor would hang for as long as the driver fails.
+        fence.is_ok_and(|fence| fence.wait(Deadline::NEVER).is_ok() || fence.poll().has_stopped())
     })
 }
 

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use memory_core::StorageKind;
 use memory_os::gpu::{
     Abilities, Advice, Call, Cause, Class, Driver, Fault, Identity, Location, Piece, Vendor,
-    answer, answer_text, handle, uuid_text,
+    answer, answer_text, handle, tolerate, uuid_text,
 };
 
 use super::Hip;
@@ -104,6 +104,7 @@ unsafe impl Driver for Hip {
             // Where pages cannot migrate, HIP makes managed memory from pinned host memory.
             unified: true,
             concurrent_unified: true,
+            batches_pinned: true,
         })
     }
 
@@ -376,7 +377,11 @@ unsafe impl Driver for Hip {
     unsafe fn query_event(&self, event: usize) -> Call<bool> {
         // SAFETY: the caller vouches for the arguments.
         let passed = unsafe { self.table.hipEventQuery(event as _) }.map(|()| true);
-        self.tolerate(passed, hipErrorNotReady, false)
+        if self.version < 7 {
+            return self.tolerate(passed, hipErrorNotReady, false);
+        }
+        // This answer is no longer noted as an error, so clearing would lose the application's own.
+        tolerate(passed, hipErrorNotReady, false)
     }
 
     unsafe fn synchronize_event(&self, event: usize) -> Call {

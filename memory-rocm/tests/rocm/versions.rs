@@ -153,3 +153,16 @@ fn devices_are_listed_and_described() {
         );
     });
 }
+
+#[test]
+fn polling_on_hip_7_leaves_the_applications_last_error_alone() {
+    Machine::new().hip_version(7, 1).run(|sim| {
+        let gpu = open(0).unwrap();
+        let stream = gpu.create_stream().unwrap();
+        let mut buffer = RocmStorage::new(64, Device, 0).unwrap();
+        gpu.fill_on(&stream, buffer.get_mut().unwrap(), 1).unwrap();
+        let (fence, cleared) = (stream.record().unwrap(), sim.calls_to("GetLastError"));
+        assert!(!fence.poll().has_stopped());
+        assert_eq!(sim.calls_to("GetLastError"), cleared);
+    });
+}

@@ -1,0 +1,69 @@
+//! A driver that takes work and then fails every question about it, with no fatal code.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memory_core::Progress;
+use memory_cuda::{CudaBackend, open, prelude::*};
+use sim_harness::Machine;
+
+fn without(symbols: &[&str]) -> Machine {
+    let machine = Machine::new().allow_leaks();
+    symbols.iter().copied().fold(machine, Machine::hide)
+}
+
+fn block(backend: fn(u32) -> Result<CudaBackend, Error>) -> Block {
+    Memory::new(backend(0).unwrap()).alloc(4096).unwrap()
+}
+
+#[test]
+fn an_operation_fails_and_holds_its_buffers_back() {
+    // With the first pair its event cannot be read, and with the second it gets none.
+    for symbols in [
+        ["cuEventQuery", "cuEventSynchronize"],
+        ["cuEventRecord", "cuStreamSynchronize"],
+    ] {
+        without(&symbols).run(|sim| {
+            let source = Arc::new(block(CudaBackend::pinned));
+            let upload = start_copy(source.clone(), block(CudaBackend::device));
+            let fence = upload.fence().clone();
+            let failed = upload.wait(Deadline::NEVER).unwrap_err();
+            assert!(failed.to_string().contains("cuEvent"), "{failed}");
+            assert!(failed.into_buffers().is_none());
+            assert!(fence.wait(Duration::from_millis(20)).is_err());
+            assert!(matches!(fence.poll(), Progress::Failing(_)));
+            assert!(sim.pending() > 0);
+            assert_eq!(
+                (Arc::strong_count(&source), sim.calls_to("MemFree")),
+                (2, 0)
+            );
+        });
+    }
+}
+
+#[test]
+fn a_drop_returns_and_leaks_what_a_stream_may_be_using() {
+    without(&["cuEventQuery", "cuEventSynchronize"]).run(|sim| {
+        let gpu = open(0).unwrap();
+        let stream = gpu.create_stream().unwrap();
+        let (device, mut pinned) = (block(CudaBackend::device), block(CudaBackend::pinned));
+        let mut in_place = gpu.pin(vec![0u8; 4096]).unwrap();
+        gpu.copy_on(&stream, &device, &mut pinned).unwrap();
+        gpu.copy_on(&stream, &device, &mut in_place).unwrap();
+        assert!(pinned.as_bytes().is_err());
+
+        let live = sim.live_memory();
+        assert!(in_place.unpin().is_err());
+        drop((device, pinned));
+        assert_eq!(sim.live_memory(), live);
+    });
+}
+
+#[test]
+fn the_drivers_pool_gives_an_error_for_memory_that_it_cannot_confirm() {
+    without(&["cuEventQuery", "cuEventSynchronize"]).run(|sim| {
+        let pool = Memory::new(CudaBackend::driver_pool(0).unwrap());
+        assert!(pool.alloc(4096).is_err());
+        assert_eq!(sim.calls_to("MemFree"), 0);
+    });
+}
