@@ -75,7 +75,7 @@ fn racing_requests_that_fit_the_limit_together_never_fail() {
                 for round in 0..1500 {
                     let size = 1
                         + (seed * 7919 + round * 104_729 * seed)
-                            % (60 * 64 * KIB >> (round % 3 * 4));
+                            % ((60 * 64 * KIB) >> (round % 3 * 4));
                     let mut block = pool.alloc(size).unwrap();
                     block.write_at(size - 1, &[seed as u8]).unwrap();
                     if round % 100 == 0 {
