@@ -72,3 +72,18 @@ fn a_batch_is_one_call_in_whichever_form_the_driver_has() {
         });
     }
 }
+
+#[test]
+fn pinned_memory_stays_out_of_a_batch_where_the_device_has_another_address_for_it() {
+    Machine::new().without_host_pointers().run(|sim| {
+        let device = Memory::new(CudaBackend::device(0).unwrap());
+        let pinned = Memory::new(CudaBackend::pinned(0).unwrap());
+        let batch_from = |source: &Memory<CudaBackend>| {
+            let pair = |_| (source.alloc(100).unwrap(), device.alloc(100).unwrap());
+            copy_batch(&mut [(); 3].map(pair)).unwrap();
+            (sim.calls_to("MemcpyBatch"), sim.calls_to("cuMemcpyAsync"))
+        };
+        assert_eq!(batch_from(&pinned), (0, 3));
+        assert_eq!(batch_from(&device), (1, 3));
+    });
+}

@@ -16,6 +16,7 @@ pub(crate) static POSE: LazyLock<Pose> = LazyLock::new(|| Pose {
     virtual_memory: setting("VIRTUAL_MEMORY").unwrap_or(true),
     pools: setting("POOLS").unwrap_or(true),
     peer_access: setting("PEER_ACCESS").unwrap_or(true),
+    host_pointers: setting("HOST_POINTERS").unwrap_or(true),
     unified: setting("UNIFIED").unwrap_or(false),
     stub: setting("STUB").unwrap_or(false),
     seed: setting("SEED"),
@@ -33,6 +34,7 @@ pub(crate) struct Pose {
     pub(crate) virtual_memory: bool,
     pub(crate) pools: bool,
     pub(crate) peer_access: bool,
+    pub(crate) host_pointers: bool,
     pub(crate) unified: bool,
     pub(crate) stub: bool,
     /// Runs queued work at random moments instead of as late as possible.

@@ -114,6 +114,12 @@ impl Machine {
         self.set("PEER_ACCESS", false)
     }
 
+    /// NVIDIA devices that say, as under WSL, that they cannot use the CPU's address for registered
+    /// memory.
+    pub fn without_host_pointers(self) -> Self {
+        self.set("HOST_POINTERS", false)
+    }
+
     /// Integrated devices, for which NVML has no memory figures.
     pub fn unified_memory(self) -> Self {
         self.set("UNIFIED", true)
