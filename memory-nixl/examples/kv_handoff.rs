@@ -45,7 +45,7 @@ fn keys_and_values(position: usize) -> Vec<u32> {
 fn prefill() -> Outcome {
     let agent = NixlAgent::new("prefill")?;
     let cache = kv_cache(&agent)?;
-    let mut blocks = cache.allocate_many("request-7", 12)?;
+    let mut blocks = cache.alloc_many("request-7", 12)?;
     for (position, block) in blocks.iter_mut().enumerate() {
         block.write_at(0, &keys_and_values(position))?;
     }
@@ -90,7 +90,7 @@ fn decode() -> Outcome {
     // SAFETY: the metadata is that of the process that started this one.
     let prefill = unsafe { agent.connect(&metadata) }?;
 
-    let ours = cache.allocate_many("request-7", theirs.len())?;
+    let ours = cache.alloc_many("request-7", theirs.len())?;
     let pairs = theirs.into_iter().zip(ours).collect();
     let pairs = prefill.read(pairs, Some(b"request-7")).wait(PATIENCE)?;
 

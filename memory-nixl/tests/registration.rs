@@ -104,7 +104,7 @@ fn every_buffer_of_a_chunk_shares_its_one_registration() {
     let mut buffers: Vec<Box<dyn MemoryDescriptor>> = Vec::new();
     for _ in 0..20 {
         buffers.push(Box::new(pool.alloc(10_000).unwrap()));
-        buffers.push(Box::new(blocks.allocate("test").unwrap()));
+        buffers.push(Box::new(blocks.alloc("test").unwrap()));
         buffers.push(Box::new(arena.alloc(4096).unwrap()));
     }
     assert!(buffers.iter().all(|buffer| ledger.covers(&**buffer)));

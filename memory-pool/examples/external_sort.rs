@@ -104,7 +104,7 @@ fn main() -> Result<()> {
     // The run buffer is back, so the whole budget can be shared out as windows.
     let window = budget.available_bytes() as usize / runs.len() / SECTOR * SECTOR;
     let windows = TensorBlockPool::new(host, window, runs.len())?;
-    let windows = windows.allocate_many("merge", runs.len())?;
+    let windows = windows.alloc_many("merge", runs.len())?;
     let open = |(keys, window)| Run {
         keys,
         window,

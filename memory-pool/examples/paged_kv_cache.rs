@@ -83,9 +83,7 @@ impl Cache {
         sequence.tokens.push(token);
         let mut block = sequence.filling.take().unwrap_or_else(|| {
             let reserved = sequence.reserved.pop();
-            reserved
-                .expect("the length was given on admission")
-                .allocate()
+            reserved.expect("the length was given on admission").alloc()
         });
         let rows = Tensor::new(&mut block, DType::F32, &[TOKENS_PER_BLOCK, WIDTH])?;
         copy(

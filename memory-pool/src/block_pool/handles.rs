@@ -42,7 +42,7 @@ impl BlockHandle {
 /// ```compile_fail,E0505
 /// # use memory_core::prelude::*;
 /// # let pool = memory_pool::TensorBlockPool::new(memory_host::HostBackend::new(), 64, 1).unwrap();
-/// let block = pool.allocate("owner").unwrap();
+/// let block = pool.alloc("owner").unwrap();
 /// let bytes = block.as_bytes().unwrap();
 /// let handle = block.unpin();
 /// println!("{}", bytes[0]);
@@ -131,7 +131,7 @@ impl ReservedBlock {
     }
 
     /// Turns the reservation into an allocation for the same owner.
-    pub fn allocate(self) -> PoolBlock {
+    pub fn alloc(self) -> PoolBlock {
         // SAFETY: the reservation is forgotten, so its seat is not used again.
         let seat = unsafe { ManuallyDrop::new(self).0.take() };
         seat.pool().table.lock().allocate_reserved(seat.ticket().id);
@@ -154,7 +154,7 @@ impl Drop for ReservedBlock {
 /// ```compile_fail,E0277
 /// # use memory_core::prelude::*;
 /// # let pool = memory_pool::TensorBlockPool::new(memory_host::HostBackend::new(), 4, 1).unwrap();
-/// let mut shared = pool.allocate("owner").unwrap().freeze();
+/// let mut shared = pool.alloc("owner").unwrap().freeze();
 /// copy(&[0u8; 4], &mut shared);
 /// ```
 #[derive(Clone, Debug)]

@@ -25,7 +25,7 @@ use super::{
 /// use memory_pool::TensorBlockPool;
 ///
 /// let pool = TensorBlockPool::new(memory_host::HostBackend::new(), 64 << 10, 128)?;
-/// let mut block = pool.allocate("prefill")?;
+/// let mut block = pool.alloc("prefill")?;
 /// block.as_typed_mut::<f32>()?.fill(1.0);
 /// let prefix = block.freeze();
 /// let for_another_sequence = prefix.clone();
@@ -91,7 +91,7 @@ impl TensorBlockPool {
     /// Allocates one block, whose bytes are initialised but unspecified.
     // Inlined, the handle is built in registers rather than copied out of a `Result` in memory.
     #[inline(always)]
-    pub fn allocate(&self, owner: impl Into<Label>) -> Result<PoolBlock> {
+    pub fn alloc(&self, owner: impl Into<Label>) -> Result<PoolBlock> {
         let owner = owner.into();
         loop {
             let mut table = self.shared.table.lock();
@@ -106,14 +106,14 @@ impl TensorBlockPool {
     }
 
     /// Allocates `count` blocks, or none.
-    pub fn allocate_many(&self, owner: impl Into<Label>, count: usize) -> Result<Vec<PoolBlock>> {
+    pub fn alloc_many(&self, owner: impl Into<Label>, count: usize) -> Result<Vec<PoolBlock>> {
         let request = Request::new(0).with_label(owner);
         self.shared.take(count, State::Pinned, &request, PoolBlock)
     }
 
     /// Allocates as many blocks as hold `request.size()` bytes, or none. The request's label is
     /// their owner, and its stream, deadline and zeroing mean what they do for any memory.
-    pub fn allocate_with(&self, request: Request<'_>) -> Result<Vec<PoolBlock>> {
+    pub fn alloc_with(&self, request: Request<'_>) -> Result<Vec<PoolBlock>> {
         request.check()?;
         let alignment = self.shared.supply.memory.info().alignment();
         if request.align() > alignment {

@@ -15,10 +15,10 @@ const SIZE: usize = 5000;
 fn churn(pool: &TensorBlockPool, kept: &mut Vec<BlockHandle>) -> Result<()> {
     let mut fillers = Vec::new();
     for _ in 0..3 {
-        let mut block = pool.allocate("kept")?;
+        let mut block = pool.alloc("kept")?;
         block.write_at(0, &pattern(block.id(), SIZE))?;
         kept.push(block.unpin());
-        fillers.extend(pool.allocate_many("filler", 2)?);
+        fillers.extend(pool.alloc_many("filler", 2)?);
     }
     drop(fillers);
     if pool.base().is_none() {
@@ -41,7 +41,7 @@ fn sweep<B: Backend>(backend: impl Fn() -> B, contiguous: bool) {
             }
             faults.fail_nth(0);
             assert_eq!(pool.stats().allocated_blocks, kept.len());
-            let rest = pool.allocate_many("rest", 30 - kept.len()).unwrap();
+            let rest = pool.alloc_many("rest", 30 - kept.len()).unwrap();
             rest.into_iter()
                 .for_each(|mut block| block.fill_bytes(0).unwrap());
             for handle in kept {

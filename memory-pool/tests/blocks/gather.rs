@@ -12,7 +12,7 @@ use crate::rig::{Pretend, contents, kind_of, pattern};
 fn scatter_and_gather_are_one_batch_each_in_the_order_given() {
     let device = Pretend::device();
     let pool = TensorBlockPool::new(device.clone(), 100, 30).unwrap();
-    let mut blocks = pool.allocate_many("a", 30).unwrap();
+    let mut blocks = pool.alloc_many("a", 30).unwrap();
     let (source, mut back) = (pattern(1, 3000), vec![0u8; 3000]);
     scatter(&source, &mut blocks).unwrap();
     blocks.reverse();
@@ -25,7 +25,7 @@ fn scatter_and_gather_are_one_batch_each_in_the_order_given() {
 fn operations_on_disk_blocks_give_their_regions_back() {
     let disk = DiskBackend::new(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let pool = TensorBlockPool::new(disk, 5000, 4).unwrap();
-    let writing = start_scatter(pattern(2, 20_000), pool.allocate_many("a", 4).unwrap());
+    let writing = start_scatter(pattern(2, 20_000), pool.alloc_many("a", 4).unwrap());
     let (source, blocks) = writing.wait(Deadline::NEVER).unwrap();
     let reading = start_gather(blocks, vec![0u8; 20_000]);
     assert_eq!(reading.wait(Deadline::NEVER).unwrap().1, source);

@@ -84,7 +84,7 @@ impl Model {
         let fits = |count| self.held.len() + count <= MOST;
         match step {
             Step::Allocate(count) => {
-                let blocks = self.pool.allocate_many(owner, count);
+                let blocks = self.pool.alloc_many(owner, count);
                 assert_eq!(blocks.is_ok(), fits(count));
                 for block in blocks.ok()? {
                     let (id, holding) = (block.id(), self.written(block));
@@ -102,7 +102,7 @@ impl Model {
             Step::Convert(at, unpin) => {
                 let (id, (holding, owner)) = self.pick(at)?;
                 let holding = match holding {
-                    Holding::Reserved(block) => self.written(block.allocate()),
+                    Holding::Reserved(block) => self.written(block.alloc()),
                     Holding::Owned(block) if unpin => Holding::Unpinned(block.unpin()),
                     Holding::Owned(block) => Holding::Shared(block.freeze()),
                     Holding::Shared(block) => Holding::Owned(block.thaw().unwrap()),

@@ -19,7 +19,7 @@ fn device_memory_is_reused_on_its_own_stream_without_a_fence() {
     let pool = TensorBlockPool::new(Pretend::device(), 64, 1).unwrap();
     let (lazy, stream) = Lazy::with_stream();
     for _ in 0..3 {
-        pool.allocate_with(on(&stream)).unwrap();
+        pool.alloc_with(on(&stream)).unwrap();
     }
     assert_eq!(lazy.recorded(), 0);
 }
@@ -28,14 +28,11 @@ fn device_memory_is_reused_on_its_own_stream_without_a_fence() {
 fn g3_another_stream_gets_the_only_block_after_its_fence() {
     let pool = TensorBlockPool::new(Pretend::device(), 64, 1).unwrap();
     let ((lazy, first), (_, second)) = (Lazy::with_stream(), Lazy::with_stream());
-    pool.allocate_with(on(&first)).unwrap();
-    assert_eq!(
-        kind_of(pool.allocate_with(on(&second))),
-        ErrorKind::TimedOut
-    );
+    pool.alloc_with(on(&first)).unwrap();
+    assert_eq!(kind_of(pool.alloc_with(on(&second))), ErrorKind::TimedOut);
     assert_eq!((lazy.recorded(), lazy.passed()), (1, 0));
 
-    pool.allocate("anyone").unwrap();
+    pool.alloc("anyone").unwrap();
     assert_eq!((lazy.recorded(), lazy.passed()), (1, 1));
 }
 
@@ -44,13 +41,13 @@ fn a_block_freed_again_after_a_fence_needs_a_later_one() {
     let pool = TensorBlockPool::new(Pretend::device(), 64, 1).unwrap();
     let (lazy, stream) = Lazy::with_stream();
     let now = Request::new(64).with_deadline(Deadline::NOW);
-    pool.allocate_with(on(&stream)).unwrap();
-    assert!(pool.allocate_with(now).is_err());
-    pool.allocate_with(on(&stream)).unwrap();
+    pool.alloc_with(on(&stream)).unwrap();
+    assert!(pool.alloc_with(now).is_err());
+    pool.alloc_with(on(&stream)).unwrap();
     lazy.catch_up();
-    assert!(pool.allocate_with(now).is_err());
+    assert!(pool.alloc_with(now).is_err());
     lazy.catch_up();
-    assert!(pool.allocate_with(now).is_ok());
+    assert!(pool.alloc_with(now).is_ok());
 }
 
 #[test]
@@ -59,16 +56,13 @@ fn pinned_memory_and_blocks_on_two_streams_always_wait() {
     let ((lazy, stream), (other_lazy, other)) = (Lazy::with_stream(), Lazy::with_stream());
     for (backend, also_on) in [(pinned, &stream), (Pretend::device(), &other)] {
         let pool = TensorBlockPool::new(backend, 64, 1).unwrap();
-        pool.allocate_with(on(&stream)).unwrap()[0]
+        pool.alloc_with(on(&stream)).unwrap()[0]
             .use_on(also_on)
             .unwrap();
-        assert_eq!(
-            kind_of(pool.allocate_with(on(&stream))),
-            ErrorKind::TimedOut
-        );
+        assert_eq!(kind_of(pool.alloc_with(on(&stream))), ErrorKind::TimedOut);
         lazy.catch_up();
         other_lazy.catch_up();
-        assert!(pool.allocate_with(on(&stream)).is_ok());
+        assert!(pool.alloc_with(on(&stream)).is_ok());
     }
 }
 
@@ -76,11 +70,11 @@ fn pinned_memory_and_blocks_on_two_streams_always_wait() {
 fn an_unpinned_block_remembers_its_streams() {
     let pool = TensorBlockPool::new(Pretend::device(), 64, 1).unwrap();
     let (lazy, stream) = Lazy::with_stream();
-    let handle = pool.allocate_with(on(&stream)).unwrap().remove(0).unpin();
+    let handle = pool.alloc_with(on(&stream)).unwrap().remove(0).unpin();
     drop(pool.pin(handle).unwrap());
     pool.free(handle).unwrap();
     let soon = Request::new(64).with_deadline(Duration::from_millis(1));
-    assert_eq!(kind_of(pool.allocate_with(soon)), ErrorKind::TimedOut);
+    assert_eq!(kind_of(pool.alloc_with(soon)), ErrorKind::TimedOut);
     assert_eq!(lazy.passed(), 0);
 }
 
@@ -90,12 +84,12 @@ fn moving_shrinking_and_dropping_wait_for_the_streams() {
         let ((host, faults), (lazy, stream)) = (counted_host(), Lazy::with_stream());
         let pool = TensorBlockPool::builder(host, 64).max_blocks(4);
         let pool = pool.chunk_blocks(2).contiguous(contiguous).build().unwrap();
-        pool.allocate_with(on(&stream)).unwrap();
+        pool.alloc_with(on(&stream)).unwrap();
         assert_eq!(pool.shrink_to_fit(), 0);
         lazy.catch_up();
         assert_eq!(pool.shrink_to_fit(), 128);
 
-        let mut blocks: Vec<_> = (0..3).map(|_| pool.allocate("a").unwrap()).collect();
+        let mut blocks: Vec<_> = (0..3).map(|_| pool.alloc("a").unwrap()).collect();
         blocks[2].use_on(&stream).unwrap();
         let _handle = blocks.pop().unwrap().unpin();
         blocks.pop();

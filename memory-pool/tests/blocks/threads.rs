@@ -19,7 +19,7 @@ fn owners_never_see_each_others_bytes_while_the_pool_compacts() {
         let mut held = Vec::new();
         for round in 0..1500 {
             let seed = round * 4 + thread;
-            let mut block = pool.allocate("worker").unwrap();
+            let mut block = pool.alloc("worker").unwrap();
             block.write_at(0, &pattern(seed, 64)).unwrap();
             held.push((block.unpin(), seed));
             let kept = if round % 29 == 0 { 1 } else { 7 };
@@ -45,7 +45,7 @@ fn the_memory_goes_back_once_whichever_thread_lets_go_last() {
     for _ in 0..100 {
         let (host, faults) = counted_host();
         let pool = TensorBlockPool::new(host, 64, 2).unwrap();
-        let blocks = pool.allocate_many("a", 2).unwrap();
+        let blocks = pool.alloc_many("a", 2).unwrap();
         thread::scope(|scope| {
             blocks
                 .into_iter()
@@ -59,8 +59,8 @@ fn the_memory_goes_back_once_whichever_thread_lets_go_last() {
 #[test]
 fn a_request_waits_for_a_block_until_its_deadline() {
     let pool = TensorBlockPool::new(HostBackend::new(), 64, 1).unwrap();
-    let block = pool.allocate("first").unwrap();
-    let within = |wait| pool.allocate_with(Request::new(64).with_deadline(wait));
+    let block = pool.alloc("first").unwrap();
+    let within = |wait| pool.alloc_with(Request::new(64).with_deadline(wait));
     assert_eq!(
         kind_of(within(Duration::from_millis(5))),
         ErrorKind::OutOfMemory

@@ -41,7 +41,7 @@ fn view_of<R: Region>(region: R) -> Result<Tensor<R>> {
 #[unsafe(no_mangle)]
 pub extern "C" fn export_view(shared: bool, legacy: bool, addr: &mut usize) -> Raw {
     let mut export = || {
-        let mut block = POOL.allocate("probe")?;
+        let mut block = POOL.alloc("probe")?;
         block.write_at(0, &std::array::from_fn::<_, 24, _>(|at| at as f32))?;
         *addr = block.addr();
         let exported = if shared {

@@ -42,7 +42,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         (0..blocks as u32).for_each(|index| drop(Index(&queue, index)));
         let rounds = alternate(
             11,
-            || cycle(blocks, || pool.allocate(owner).expect("half is free")),
+            || cycle(blocks, || pool.alloc(owner).expect("half is free")),
             || cycle(blocks, || Index(&queue, queue.pop().expect("half is free"))),
         )?;
         report.add(Row::new(

@@ -31,14 +31,14 @@ fn g3_a_block_is_not_reused_shrunk_or_freed_under_a_reader(rig: &Rig) -> Result<
         let builder = TensorBlockPool::builder(rig.memory(class)?, SIZE).max_blocks(1);
         let pool = builder.contiguous(contiguous).build()?;
         let free_under_a_reader = |seed| -> Result<Block> {
-            let (mut block, mut witness) = (pool.allocate("read")?, device.alloc(SIZE)?);
+            let (mut block, mut witness) = (pool.alloc("read")?, device.alloc(SIZE)?);
             block.write_at(0, &pattern(seed, SIZE))?;
             rig.delay(&stream)?;
             gpu.copy_on(&stream, &block, &mut witness)?;
             Ok(witness)
         };
         let reused = free_under_a_reader(1)?;
-        pool.allocate("next")?.fill_bytes(0)?;
+        pool.alloc("next")?.fill_bytes(0)?;
         let shrunk = free_under_a_reader(2)?;
         pool.shrink_to_fit();
         let dropped = free_under_a_reader(3)?;
@@ -56,7 +56,7 @@ fn blocks_are_reused_on_their_stream_with_no_driver_call(rig: &Rig) -> Result<()
     let pool = TensorBlockPool::new(device, SIZE, 8)?;
     let before = rig.sim().calls_by_name();
     for _ in 0..100 {
-        pool.allocate_with(Request::new(8 * SIZE).on_stream(&stream))?;
+        pool.alloc_with(Request::new(8 * SIZE).on_stream(&stream))?;
     }
     assert_eq!(rig.sim().calls_by_name(), before);
     Ok(())
@@ -71,8 +71,8 @@ fn defragment_carries_what_a_stream_has_yet_to_write(rig: &Rig) -> Result<()> {
     let sources = [1, 2, 3].map(|seed| patterned(&device, seed, SIZE));
     let (mut handles, mut fillers) = (Vec::new(), Vec::new());
     for source in &sources {
-        let mut block = pool.allocate("kept")?;
-        fillers.push(pool.allocate_many("filler", 2)?);
+        let mut block = pool.alloc("kept")?;
+        fillers.push(pool.alloc_many("filler", 2)?);
         rig.delay(&stream)?;
         rig.gpu()?
             .copy_on(&stream, source.as_ref().unwrap(), &mut block)?;
@@ -95,7 +95,7 @@ fn a_contiguous_pool_grows_in_place_and_is_gathered_in_order(rig: &Rig) -> Resul
         .build()?;
     let pinned = rig.memory(Class::Pinned)?;
     for seed in [1, 2] {
-        let mut blocks = pool.allocate_many("sequence", 8)?;
+        let mut blocks = pool.alloc_many("sequence", 8)?;
         for block in &blocks {
             assert_eq!(
                 Some(block.addr() - block.id() as usize * pool.stride()),

@@ -93,9 +93,9 @@ fn handles_on(memory: &Memory) -> Result<()> {
         memory.alloc(2 * SIZE)?.freeze().slice(100, SIZE)?,
         OffsetBuffer::new(memory.alloc(2 * SIZE)?, 100, SIZE)?,
         arena.alloc(SIZE)?,
-        pool.allocate("owner")?,
-        pool.allocate("owner")?.freeze(),
-        pool.pin(pool.allocate("owner")?.unpin())?,
+        pool.alloc("owner")?,
+        pool.alloc("owner")?.freeze(),
+        pool.pin(pool.alloc("owner")?.unpin())?,
         Tensor::new(memory.alloc(2 * SIZE)?, DType::U8, &[2, SIZE])?.select(0, 1)?
     );
     Ok(())
