@@ -10,27 +10,47 @@ use super::seat::Seat;
 use super::shared::Shared;
 use super::staging::copy_through_heap;
 use super::table::{Table, Ticket};
+use super::turn::Turn;
 
 /// The caller keeps the pool open.
 pub(super) fn run(pool: &Shared) -> Result<usize> {
-    let turn = pool.turn();
+    let Some(turn) = Turn::take(pool) else {
+        return Ok(0);
+    };
     drop(pool.collect_idle(&turn));
-    let mut pairs = claim(&mut pool.table.lock());
-    let outcome = copy_through_heap(&mut pairs);
-    let mut table = pool.table.lock();
-    for (block, hole) in &pairs {
-        let (mut block, mut hole) = (block.ticket(), hole.ticket());
-        if outcome.is_ok() {
-            // The copy ran behind the block's streams, so its old place is idle.
-            mem::swap(&mut block.place, &mut hole.place);
+    let mut moving = Moving {
+        pool,
+        pairs: claim(&mut pool.table.lock()),
+        has_arrived: false,
+    };
+    copy_through_heap(&mut moving.pairs)?;
+    moving.has_arrived = true;
+    Ok(moving.pairs.len())
+}
+
+/// Blocks with their holes. However the copy ends, a panic included, both go back to the table.
+struct Moving<'a> {
+    pool: &'a Shared,
+    pairs: Vec<(Seat, Seat)>,
+    has_arrived: bool,
+}
+
+impl Drop for Moving<'_> {
+    fn drop(&mut self) {
+        let mut table = self.pool.table.lock();
+        for (block, hole) in &self.pairs {
+            let (mut block, mut hole) = (block.ticket(), hole.ticket());
+            if self.has_arrived {
+                // The copy ran behind the block's streams, so its old place is idle.
+                mem::swap(&mut block.place, &mut hole.place);
+            }
+            table.records.all()[block.id as usize].state = State::Unpinned;
+            table.unpinned_places[block.id as usize] = block.place;
+            table.free.push(hole);
         }
-        table.records.all()[block.id as usize].state = State::Unpinned;
-        table.unpinned_places[block.id as usize] = block.place;
-        table.free.push(hole);
+        // The places just emptied go out last, so that their chunks stay empty.
+        table.free.rotate_right(self.pairs.len());
     }
-    // The places just emptied go out last, so that their chunks stay empty.
-    table.free.rotate_right(pairs.len());
-    outcome.map(|()| pairs.len())
 }
 
 /// Pairs each block that is worth moving with a hole, and keeps both from everyone else.

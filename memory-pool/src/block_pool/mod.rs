@@ -15,6 +15,7 @@ mod snapshot;
 mod staging;
 mod supply;
 mod table;
+mod turn;
 mod waiting;
 
 pub use builder::TensorBlockPoolBuilder;

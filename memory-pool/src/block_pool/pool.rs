@@ -10,6 +10,7 @@ use memory_core::{Backend, Deadline, Error, ErrorKind, Label, Memory, RegionExt,
 use super::records::State;
 use super::seat::Seat;
 use super::shared::{Shared, unlock};
+use super::turn::Turn;
 use super::{
     BlockHandle, BlockPin, BlockPoolStats, MemoryBlock, PoolBlock, ReservedBlock,
     TensorBlockPoolBuilder,
@@ -73,10 +74,11 @@ impl TensorBlockPool {
             _open: Arc::new(Open(shared.clone())),
             shared: shared.clone(),
         };
-        let (geometry, turn) = (shared.geometry, shared.turn());
+        let geometry = shared.geometry;
+        let turn = Turn::take(&shared).expect("nothing else knows the pool yet");
         for done in (0..geometry.initial_blocks).step_by(geometry.chunk_blocks) {
             let blocks = geometry.chunk_blocks.min(geometry.initial_blocks - done);
-            shared.add_chunk(&turn, blocks)?;
+            shared.add_chunk(&turn, blocks, None)?;
         }
         // The lowest ids go out first, which leaves the last chunks free the longest.
         let highest_first = |ticket: &super::table::Ticket| std::cmp::Reverse(ticket.id);
@@ -175,7 +177,7 @@ impl TensorBlockPool {
         let mut backoff = Backoff::new();
         loop {
             let mut table = self.shared.table.lock();
-            let (record, busy) = (table.records.all()[handle.id as usize], table.busy);
+            let record = table.records.all()[handle.id as usize];
             let current = record.generation == handle.generation;
             if current && record.state == State::Unpinned {
                 let (ticket, streams) = table.pin(handle.id);
@@ -191,7 +193,7 @@ impl TensorBlockPool {
                     ErrorKind::Stale,
                     "has been freed since this handle was made",
                 );
-            } else if record.state != State::Moving || !busy {
+            } else if record.state != State::Moving {
                 return refuse(ErrorKind::InvalidInput, "is pinned");
             }
             backoff.pause(Deadline::NEVER);
@@ -249,11 +251,14 @@ impl TensorBlockPool {
 
     /// Gives back every chunk whose blocks are all free and past their streams, and returns the
     /// bytes. A contiguous pool shrinks only from its end, and a pool that cannot grow not at all.
+    ///
+    /// Like [`defragment`](Self::defragment), it does nothing inside a
+    /// [`Reclaim`](memory_core::Reclaim) that the pool's own growth has called.
     pub fn shrink_to_fit(&self) -> usize {
         if !self.shared.geometry.resizable {
             return 0;
         }
-        self.shared.shrink(&self.shared.turn(), usize::MAX, 0)
+        Turn::take(&self.shared).map_or(0, |turn| self.shared.shrink(&turn, usize::MAX, 0))
     }
 
     /// Moves [unpinned](PoolBlock::unpin) blocks out of sparse chunks, so that

@@ -3,6 +3,7 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
+use std::time::Duration;
 
 use memory_core::internal::Backoff;
 use memory_core::{Access, Deadline, Error, ErrorKind, Fence, Reclaim, RegionExt, Request};
@@ -14,8 +15,13 @@ use super::records::State;
 use super::seat::Seat;
 use super::supply::{Chunk, Supply};
 use super::table::Table;
+use super::turn::Turn;
 use super::waiting::fence_behind;
 use crate::spin::{Guard, SpinLock};
+
+/// While a request waits, the upstream gets this much of its deadline at a time, so that blocks
+/// freed into the pool meanwhile are noticed.
+const UPSTREAM_WAIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Shared {
     pub(super) table: SpinLock<Table>,
@@ -28,32 +34,7 @@ pub(super) struct Shared {
     pub(super) born: ForkStamp,
 }
 
-/// The turn to do slow work on the pool. While it is held, a thread that finds too few blocks
-/// waits for the outcome; taking and freeing blocks go on.
-pub(super) struct Turn<'a>(&'a Shared);
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.0.table.lock().busy = false;
-    }
-}
-
 impl Shared {
-    fn try_turn(&self) -> Option<Turn<'_>> {
-        let was_busy = mem::replace(&mut self.table.lock().busy, true);
-        (!was_busy).then(|| Turn(self))
-    }
-
-    pub(super) fn turn(&self) -> Turn<'_> {
-        let mut backoff = Backoff::new();
-        loop {
-            if let Some(turn) = self.try_turn() {
-                return turn;
-            }
-            backoff.pause(Deadline::NEVER);
-        }
-    }
-
     /// Takes `count` blocks or none, with the label, stream and deadline of `request`.
     #[inline(never)]
     pub(super) fn take<H>(
@@ -109,10 +90,10 @@ impl Shared {
         let patience = deadline.unwrap_or(Deadline::NEVER);
         let mut backoff = Backoff::new();
         loop {
-            let Some(turn) = self.try_turn() else {
+            let Some(turn) = Turn::try_take(self) else {
                 if attempt() == 0 {
                     return Ok(());
-                } else if backoff.pause(patience) {
+                } else if Turn::may_wait() && backoff.pause(patience) {
                     continue;
                 }
                 return Err(self.full(count));
@@ -122,10 +103,15 @@ impl Shared {
             if missing == 0 {
                 return Ok(());
             }
-            let Err(refusal) = self.grow(&turn, missing) else {
+            let by = deadline.map(|deadline| deadline.min(UPSTREAM_WAIT.into()));
+            let Err(refusal) = self.grow(&turn, missing, by) else {
                 continue;
             };
             drop(turn);
+            // A holder that the upstream asked for memory may have freed blocks of this pool.
+            if attempt() == 0 {
+                return Ok(());
+            }
             let could_fit = self.table.lock().taken + count <= self.geometry.max_blocks;
             if let Some(fence) = running.filter(|_| could_fit) {
                 let fence = fence?;
@@ -166,26 +152,31 @@ impl Shared {
     }
 
     /// Adds one chunk towards `missing` blocks, unless that many more would pass the limit.
-    fn grow(self: &Arc<Self>, turn: &Turn<'_>, missing: usize) -> Result<()> {
+    fn grow(self: &Arc<Self>, turn: &Turn<'_>, missing: usize, by: Option<Deadline>) -> Result<()> {
         let room = self.geometry.max_blocks - self.table.lock().total;
         if missing > room {
             return Err(self.full(missing));
         }
         let blocks = self.geometry.chunk_blocks.min(room);
-        match self.add_chunk(turn, blocks) {
+        match self.add_chunk(turn, blocks, by) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && missing < blocks => {
-                self.add_chunk(turn, missing)
+                self.add_chunk(turn, missing, by)
             }
             outcome => outcome,
         }
     }
 
-    pub(super) fn add_chunk(self: &Arc<Self>, _turn: &Turn<'_>, blocks: usize) -> Result<()> {
+    pub(super) fn add_chunk(
+        self: &Arc<Self>,
+        _turn: &Turn<'_>,
+        blocks: usize,
+        by: Option<Deadline>,
+    ) -> Result<()> {
         let (total, stride) = (self.table.lock().total, self.geometry.stride);
         assert!(blocks <= self.geometry.max_blocks - total);
         // SAFETY: the turn excludes other changes, the live chunks hold `total` blocks, a reserved
         // range shrinks only from its end, and it has room for the most blocks.
-        let extent = unsafe { self.supply.acquire(total * stride, blocks * stride) }?;
+        let extent = unsafe { self.supply.acquire(total * stride, blocks * stride, by) }?;
         let prepared = self.table.lock().prepare_chunk(blocks);
         let Ok(number) = prepared else {
             // SAFETY: the extent is the newest, and was never handed out.
@@ -260,7 +251,7 @@ impl Drop for PutBack<'_> {
 impl Reclaim for Shared {
     fn reclaim(&self, bytes: usize, _deadline: Deadline) -> usize {
         // The turn may be this very thread's, growing.
-        let Some(turn) = self.try_turn() else {
+        let Some(turn) = Turn::try_take(self) else {
             return 0;
         };
         let enough = bytes.div_ceil(self.geometry.stride);

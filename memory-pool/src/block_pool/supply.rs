@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use memory_core::{
-    Allocation, Block, Error, ErrorKind, Label, Memory, MemoryDescriptor, Request, Result,
-    VirtualMemory,
+    Allocation, Block, Deadline, Error, ErrorKind, Label, Memory, MemoryDescriptor, Request,
+    Result, VirtualMemory,
 };
 
 use super::shared::Shared;
@@ -77,8 +77,14 @@ impl Supply {
     ///
     /// In a reserved range, the live extents are exactly its first `held` bytes, `size` more fit
     /// in it, and no other call of `acquire` or `give_back` is running.
-    pub(super) unsafe fn acquire(&self, held: usize, size: usize) -> Result<Extent> {
+    pub(super) unsafe fn acquire(
+        &self,
+        held: usize,
+        size: usize,
+        by: Option<Deadline>,
+    ) -> Result<Extent> {
         let request = Request::new(size).with_label(self.label);
+        let request = by.map_or(request, |deadline| request.with_deadline(deadline));
         let (Some(base), Some(paging)) = (self.base(), self.paging()) else {
             let block = self.memory.alloc_with(request)?;
             return Ok(Extent {

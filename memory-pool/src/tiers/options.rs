@@ -47,6 +47,9 @@ impl PinOptions {
     /// Waits until `deadline`, and no longer, for other holders to unpin or drop buffers and for
     /// the copies that the call needs. With no deadline it waits for those copies however long
     /// they take, and fails at once where only another holder could help.
+    ///
+    /// Inside a callback of the tiers' own work, such as a [`Reclaim`](memory_core::Reclaim) that a
+    /// budget beneath them calls, it waits for copies for at most a second.
     pub fn with_deadline(mut self, deadline: impl Into<Deadline>) -> Self {
         self.deadline = Some(deadline.into());
         self
@@ -69,6 +72,10 @@ impl TierSet {
 
     pub(super) fn with(self, tier: usize) -> Self {
         Self(self.0 | 1 << tier)
+    }
+
+    pub(super) fn without(self, tier: usize) -> Self {
+        Self(self.0 & !(1 << tier))
     }
 
     pub(super) fn contains(self, tier: usize) -> bool {

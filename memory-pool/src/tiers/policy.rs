@@ -11,7 +11,7 @@ use super::state::grow_to;
 /// evicted. If an evicted buffer turns out to be in use, it stays and is admitted again.
 ///
 /// The calls come in order but in batches, on any thread, with no lock held. Evictions wait for
-/// them, so a policy must not itself allocate or pin in its tiers. One that panics, evicts a slot
+/// them, so a policy that itself asks its tiers for room times out. One that panics, evicts a slot
 /// that it does not have or withholds one that it has is replaced by [`Lru`].
 pub trait EvictionPolicy: Send + 'static {
     /// A buffer of `size` bytes has become a candidate.

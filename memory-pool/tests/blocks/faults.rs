@@ -1,5 +1,8 @@
 //! Every backend call of a block pool's life, failed in turn.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::SeqCst;
+
 use memory_core::Result;
 use memory_core::conformance::{Faults, Faulty};
 use memory_core::prelude::*;
@@ -75,4 +78,22 @@ fn no_failed_call_loses_a_block_on_disk() {
         || DiskBackend::new(env!("CARGO_TARGET_TMPDIR")).unwrap(),
         false,
     );
+}
+
+#[test]
+fn a_panic_in_the_copy_of_a_defragment_loses_no_block() {
+    let device = Pretend::device();
+    let pool = TensorBlockPool::builder(device.clone(), 64).chunk_blocks(2);
+    let pool = pool.max_blocks(4).build().unwrap();
+    let blocks = pool.alloc_many("owner", 4).unwrap().into_iter();
+    let mut blocks: Vec<_> = blocks.filter(|block| block.id() % 2 == 0).collect();
+    let mut block = blocks.remove(0);
+    block.write_at(0, &pattern(1, 64)).unwrap();
+    let handle = block.unpin();
+
+    device.panics.store(true, SeqCst);
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.defragment())).is_err());
+    device.panics.store(false, SeqCst);
+    assert_eq!(contents(&pool.pin(handle).unwrap()), pattern(1, 64));
+    assert_eq!(pool.alloc_many("the holes", 2).unwrap().len(), 2);
 }

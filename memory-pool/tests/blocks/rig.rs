@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt::Debug;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
 use memory_core::conformance::{Faults, Faulty};
@@ -41,6 +41,7 @@ pub(crate) struct Pretend {
     heap: HeapBackend,
     info: BackendInfo,
     pub(crate) batches: AtomicU64,
+    pub(crate) panics: AtomicBool,
     pub(crate) holders: Mutex<Vec<Weak<dyn Reclaim>>>,
 }
 
@@ -50,6 +51,7 @@ impl Pretend {
             heap: HeapBackend::new(),
             info: BackendInfo::new("pretend", kind, access).with_alignment(64),
             batches: AtomicU64::new(0),
+            panics: AtomicBool::new(false),
             holders: Mutex::default(),
         })
     }
@@ -98,6 +100,7 @@ unsafe impl Transfer for Pretend {
 
     unsafe fn submit(&self, moves: &[Move<'_>], after: &[Fence]) -> Result<Fence> {
         Fence::all(after.iter().cloned()).wait(Deadline::NEVER)?;
+        assert!(!self.panics.load(SeqCst), "the device is set to panic");
         self.batches.fetch_add(1, SeqCst);
         for Move { src, dst, .. } in moves {
             // SAFETY: the caller vouches for both ranges.

@@ -1,6 +1,7 @@
 //! Pools and tiers that share a budget.
 #![cfg(all(feature = "telemetry", not(loom)))]
 
+mod callbacks;
 mod fork;
 mod pools;
 mod tiers;

@@ -4,7 +4,7 @@ use std::thread;
 
 use memory_core::prelude::*;
 use memory_host::HostBackend;
-use memory_pool::Retention::Kept;
+use memory_pool::Retention::{Discardable, Kept};
 use memory_pool::Tiers;
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 
@@ -30,6 +30,19 @@ fn a_tier_whose_budget_refuses_spills_instead_of_failing() {
     assert_intact(&units(&tiers, 100, Kept));
     assert_eq!(budget.peak_bytes(), budget.limit_bytes());
     assert!(tiers.stats()[0].refusals > 0);
+}
+
+#[test]
+fn a_request_far_above_the_budget_discards_nothing_and_may_go_to_another_tier() {
+    let top = budget("small", 128).wrap("tiers", HostBackend::new());
+    let builder = Tiers::builder().tier(top, usize::MAX);
+    let tiers = builder.tier(Device::new(), 512 * UNIT).build().unwrap();
+    let buffers = units(&tiers, 8, Discardable);
+    let error = tiers.alloc(256 * UNIT).unwrap_err();
+    assert_eq!(error.limit().map(|(_, bytes)| bytes), Some(128 * UNIT));
+    let below = tiers.alloc_with(256 * UNIT, Kept, patient().with_tiers([0, 1]));
+    assert_eq!(below.unwrap().tier(), 1);
+    assert!(buffers.iter().all(|buffer| buffer.tier() == Some(0)));
 }
 
 #[test]

@@ -1,5 +1,6 @@
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
+use memory_core::ErrorKind;
 use memory_host::HostBackend;
 use memory_pool::Retention::Discardable;
 use memory_pool::{EvictionPolicy, Lru, Tiers};
@@ -56,6 +57,22 @@ fn a_policy_chooses_the_victims_with_no_lock_held() {
         assert!(buffers[..3].iter().all(|buffer| buffer.tier() == Some(0)));
     }
     shared.lock().unwrap().take();
+}
+
+#[test]
+fn a_policy_that_asks_its_own_tiers_for_room_gets_an_error_and_no_deadlock() {
+    let shared = Arc::new(Mutex::new(None::<Tiers>));
+    let (inside, (report, outcome)) = (Arc::clone(&shared), mpsc::channel());
+    let tiers = with_newest(move |slot| {
+        if let Some(tiers) = inside.lock().unwrap().take() {
+            report.send(tiers.alloc(UNIT).map(drop)).unwrap();
+        }
+        slot
+    });
+    *shared.lock().unwrap() = Some(tiers.clone());
+    assert_intact(&units(&tiers, 6, Discardable));
+    let error = outcome.recv().unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
 }
 
 #[test]

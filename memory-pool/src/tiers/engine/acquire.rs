@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use memory_core::{Block, Deadline, Error, ErrorKind, Request, Result};
 
+use super::locked::patience;
 use super::{Engine, Locked, still_copying};
 use crate::tiers::options::TierSet;
 use crate::tiers::state::{Id, Mode, Obstacle, Room, Ticket};
@@ -20,6 +21,8 @@ struct Wait<'a> {
     operation: &'static str,
     accepted: TierSet,
     deadline: Option<Deadline>,
+    /// When it stops waiting for copies.
+    patience: Deadline,
     ticket: Ticket,
     retries: u32,
 }
@@ -38,6 +41,7 @@ impl<'a> Wait<'a> {
             operation,
             accepted,
             deadline,
+            patience: patience(deadline.unwrap_or(Deadline::NEVER)),
             ticket: Ticket::default(),
             retries: 0,
         })
@@ -45,8 +49,7 @@ impl<'a> Wait<'a> {
 
     /// Waits a step for work that is under way.
     fn for_copies(&mut self) -> Result<()> {
-        let deadline = self.deadline.unwrap_or(Deadline::NEVER);
-        if self.locked.do_chores() || self.locked.sleep(deadline) {
+        if self.locked.do_chores() || self.locked.sleep(self.patience) {
             Ok(())
         } else {
             Err(still_copying(self.operation))
@@ -175,6 +178,14 @@ impl<'a> Wait<'a> {
     }
 }
 
+/// The most that a backend which has refused might give if a tier freed its `used` bytes. The limit
+/// that it names may be all that it has, as a budget's is, or only what is left, as a disk's is.
+fn most_after_emptying(refusal: &Error, used: usize) -> usize {
+    let held = refusal.held().unwrap_or(0).max(used);
+    let limit = refusal.limit().map_or(usize::MAX, |(_, bytes)| bytes);
+    limit.saturating_add(held)
+}
+
 impl Engine {
     /// A new buffer with a writer's claim, its tier and its block.
     pub(in crate::tiers) fn allocate(
@@ -215,7 +226,15 @@ impl Engine {
                             if error.kind() != ErrorKind::OutOfMemory {
                                 return Err(error);
                             }
-                            locked.note_refusal(tier, error);
+                            if stored <= most_after_emptying(&error, locked.used_bytes(tier)) {
+                                locked.note_refusal(tier, error);
+                                continue;
+                            }
+                            // Emptying the tier would not help, and could discard buffers.
+                            wait.accepted = wait.accepted.without(tier);
+                            if wait.accepted == TierSet::EMPTY {
+                                return Err(error);
+                            }
                         }
                     }
                 }

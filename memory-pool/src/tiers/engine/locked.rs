@@ -1,6 +1,7 @@
 //! The lock on the state. Letting go of it does the chores and wakes whoever is due, so no change
 //! to the state can forget to.
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
@@ -12,6 +13,23 @@ use crate::tiers::state::State;
 
 /// How long a backend that refused or failed is left alone, unless a caller is stuck without it.
 const RESPITE: Duration = Duration::from_millis(250);
+
+/// The longest that a call from inside a callback waits for copies.
+const CALLBACK_PATIENCE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    /// How many pieces of work, for any tiers, this thread is in the middle of.
+    static WORKING: Cell<usize> = const { Cell::new(0) };
+}
+
+/// How long a call may wait for copies. A `Reclaim`, a policy or a log subscriber that calls back
+/// may be waiting for the very work that called it.
+pub(super) fn patience(deadline: Deadline) -> Deadline {
+    match WORKING.get() {
+        0 => deadline,
+        _ => deadline.min(CALLBACK_PATIENCE.into()),
+    }
+}
 
 pub(in crate::tiers) struct Locked<'a> {
     engine: &'a Engine,
@@ -71,7 +89,9 @@ impl<'a> Locked<'a> {
 
     pub(super) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.release();
+        WORKING.set(WORKING.get() + 1);
         let result = work();
+        WORKING.set(WORKING.get() - 1);
         self.acquire();
         result
     }

@@ -146,7 +146,7 @@ impl Engine {
     }
 
     pub(super) fn settle(&self, deadline: Deadline) -> Result<()> {
-        let mut locked = self.lock()?;
+        let (mut locked, deadline) = (self.lock()?, locked::patience(deadline));
         loop {
             let could_spill = locked.evict_in_place();
             if locked.do_chores() {

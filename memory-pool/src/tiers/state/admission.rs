@@ -239,11 +239,14 @@ impl State {
                 kind = if below.closed { fault.kind() } else { kind };
             }
         }
-        Error::new(kind, operation, detail)
+        let error = Error::new(kind, operation, detail)
             .with_backend(&tier.plan.name)
             .with_requested(bytes)
-            .with_usage(tier.used, 0)
-            .with_limit("the tier's capacity", tier.plan.capacity)
+            .with_usage(tier.used, 0);
+        match tier.plan.capacity {
+            usize::MAX => error,
+            capacity => error.with_limit("the tier's capacity", capacity),
+        }
     }
 
     /// Whether waiting could ever give room for `bytes`.
