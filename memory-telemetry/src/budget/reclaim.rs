@@ -17,7 +17,8 @@ use super::book::Id;
 
 /// The longest that one holder is given: enough for a spill, and no hostage to one that is stuck.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// Rounds that report progress and get no nearer: others take what is freed, or a holder lies.
+/// Rounds that are past the deadline, or report progress and get no nearer because others take
+/// what is freed or a holder lies.
 const FRUITLESS_ROUNDS: u32 = 16;
 /// Reclaims inside reclaims. Each level is a spill into a tier that is itself full.
 const DEEPEST: usize = 4;
@@ -80,7 +81,7 @@ pub(super) fn until_met(
         if !has_progressed && short == asked_for {
             break;
         }
-        fruitless += u32::from(missing >= nearest);
+        fruitless += u32::from(missing >= nearest || deadline.is_some_and(Deadline::has_passed));
         nearest = nearest.min(missing);
     }
     Some(())

@@ -134,6 +134,15 @@ fn a_holder_that_claims_progress_and_makes_none_cannot_keep_a_request_for_ever()
 }
 
 #[test]
+fn a_holder_that_gives_a_byte_at_a_time_cannot_keep_a_request_past_its_deadline() {
+    let budget = budget(10_000);
+    let miser = Holder::new(&budget, "miser", 10_000, |miser, _| miser.give(1));
+    assert!(budget.lease_until("now", 5000, Deadline::NOW).is_err());
+    assert!(miser.asked() < 100);
+    assert!(budget.lease("at leisure", 5000).is_ok());
+}
+
+#[test]
 fn a_panic_in_a_holder_leaves_the_budget_whole() {
     let budget = budget(100);
     let holder = Holder::new(&budget, "panics", 100, |holder, wanted| {
