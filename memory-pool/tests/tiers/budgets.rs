@@ -8,7 +8,7 @@ use memory_pool::Retention::{Discardable, Kept};
 use memory_pool::Tiers;
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 
-use crate::contents::{assert_holds, assert_intact, bytes, units};
+use crate::contents::{assert_holds, assert_intact, bytes, store, units};
 use crate::device::Device;
 use crate::{UNIT, disk, patient};
 
@@ -30,6 +30,26 @@ fn a_tier_whose_budget_refuses_spills_instead_of_failing() {
     assert_intact(&units(&tiers, 100, Kept));
     assert_eq!(budget.peak_bytes(), budget.limit_bytes());
     assert!(tiers.stats()[0].refusals > 0);
+}
+
+#[test]
+fn kept_buffers_that_fill_budgets_all_come_back() {
+    for (sizes, least) in [(&[16][..], 34), (&[16, 5, 27], 28)] {
+        let top = budget("above", 192).wrap("tiers", HostBackend::new());
+        let below = budget("below", 384).wrap("tiers", disk());
+        let builder = Tiers::builder().tier(top, usize::MAX);
+        let tiers = builder.tier(below, usize::MAX).build().unwrap();
+        let mut buffers = Vec::new();
+        // A caller that goes on after an error must not get the last bytes either.
+        for size in sizes.iter().cycle().take(60) {
+            match store(&tiers, buffers.len(), size * UNIT, Kept) {
+                Ok(buffer) => buffers.push(buffer),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}"),
+            }
+        }
+        assert!((least..60).contains(&buffers.len()), "{}", buffers.len());
+        assert_intact(&buffers);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use memory_core::{Block, Deadline, Error, ErrorKind, Request, Result};
 
 use super::locked::patience;
-use super::{Engine, Locked, still_copying};
+use super::{Engine, Locked, shielded, still_copying};
 use crate::tiers::options::TierSet;
 use crate::tiers::state::{Id, Mode, Obstacle, Room, Ticket};
 use crate::tiers::{PinOptions, Retention};
@@ -207,41 +207,71 @@ impl Engine {
         stored: usize,
         retention: Retention,
     ) -> Result<(Id, usize, Block)> {
-        let (kept, at_once) = (retention == Retention::Kept, wait.deadline.is_some());
+        let kept = retention == Retention::Kept;
         loop {
             match wait
                 .locked
                 .admit(&mut wait.ticket, wait.accepted, stored, kept)
             {
                 Room::Got(tier) => {
-                    let locked = &mut wait.locked;
-                    let id = locked.begin_buffer(tier, stored, retention);
-                    match locked.unlocked(|| self.new_block(tier, stored, at_once)) {
-                        Ok(block) => {
-                            locked.complete_buffer(id, tier);
-                            return Ok((id, tier, block));
-                        }
-                        Err(error) => {
-                            locked.abandon_buffer(id, tier);
-                            if error.kind() != ErrorKind::OutOfMemory {
-                                return Err(error);
-                            }
-                            if stored <= most_after_emptying(&error, locked.used_bytes(tier)) {
-                                locked.note_refusal(tier, error);
-                                continue;
-                            }
-                            // Emptying the tier would not help, and could discard buffers.
-                            wait.accepted = wait.accepted.without(tier);
-                            if wait.accepted == TierSet::EMPTY {
-                                return Err(error);
-                            }
-                        }
+                    if let Some((id, block)) = self.create(wait, tier, stored, retention)? {
+                        return Ok((id, tier, block));
                     }
                 }
                 Room::Pending => wait.for_room(stored)?,
                 Room::Stuck if wait.retry() => {}
                 Room::Stuck => wait.for_holders(wait.locked.releases, wait.no_room(stored)?)?,
             }
+        }
+    }
+
+    /// Makes a buffer in the room that is set aside in `tier`. Gives `None` if the backend refuses
+    /// and room may yet be made.
+    fn create(
+        &self,
+        wait: &mut Wait<'_>,
+        tier: usize,
+        stored: usize,
+        retention: Retention,
+    ) -> Result<Option<(Id, Block)>> {
+        let at_once = wait.deadline.is_some() || wait.patience != Deadline::NEVER;
+        let locked = &mut wait.locked;
+        let spare = locked.doubtful_spare(tier, stored, retention == Retention::Kept);
+        let id = locked.begin_buffer(tier, stored, retention);
+        let mut has_fitted = false;
+        let attempt = || {
+            let block = self.new_block(tier, stored, at_once)?;
+            has_fitted = true;
+            if spare > 0 {
+                drop(self.new_block(tier, spare, true)?);
+            }
+            Ok(block)
+        };
+        let error = match locked.unlocked(|| shielded(attempt)) {
+            Ok(block) => {
+                locked.complete_buffer(id, tier);
+                return Ok(Some((id, block)));
+            }
+            Err(error) => error,
+        };
+        let is_refusal = error.kind() == ErrorKind::OutOfMemory;
+        if is_refusal && has_fitted {
+            // In this order the buffer's own room counts towards what the tier can hold.
+            locked.note_refusal(tier, error);
+            locked.abandon_buffer(id, tier);
+            return Ok(None);
+        }
+        locked.abandon_buffer(id, tier);
+        if is_refusal && stored <= most_after_emptying(&error, locked.used_bytes(tier)) {
+            locked.note_refusal(tier, error);
+            return Ok(None);
+        }
+        // Emptying the tier would not help, and could discard buffers.
+        wait.accepted = wait.accepted.without(tier);
+        if is_refusal && wait.accepted != TierSet::EMPTY {
+            Ok(None)
+        } else {
+            Err(error)
         }
     }
 

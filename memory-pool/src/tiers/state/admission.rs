@@ -96,16 +96,29 @@ impl State {
             self.withdraw(ticket);
             return Room::Stuck;
         }
-        // A disk may fill up before its capacity is reached, so once anything has spilled, some of
-        // the elbow room is kept where it is certain: in the tier that is being filled.
+        let spare = self.spare(stored, kept, self.tiers[0].limit());
+        self.reserve(ticket, accepted, &[stored], spare)
+    }
+
+    /// A disk may fill up before its capacity is reached, so once anything has spilled, some of the
+    /// elbow room is kept in the tier that is being filled, which can hold `limit`.
+    fn spare(&self, stored: usize, kept: bool, limit: usize) -> usize {
         let has_spilled = self.tiers[1..].iter().any(|tier| tier.used > 0);
-        let spare = if kept && has_spilled && stored > 0 {
-            let most = stored.max(self.tiers[0].limit() / 4);
-            self.kept.elbow_room(stored).min(most)
+        if kept && has_spilled && stored > 0 {
+            self.kept.elbow_room(stored).min(stored.max(limit / 4))
         } else {
             0
-        };
-        self.reserve(ticket, accepted, &[stored], spare)
+        }
+    }
+
+    /// The spare bytes that a buffer just admitted to `tier` may only seem to have left. Its
+    /// backend has refused before and is having another chance, so only asking it can tell.
+    pub(in crate::tiers) fn doubtful_spare(&self, tier: usize, stored: usize, kept: bool) -> usize {
+        let tier = &self.tiers[tier];
+        if tier.stats.refusals == 0 || tier.ceiling != usize::MAX {
+            return 0;
+        }
+        self.spare(stored, kept, tier.used).min(tier.room())
     }
 
     fn is_full_for(&self, stored: usize) -> bool {
