@@ -24,23 +24,24 @@ pub(crate) const INLINE_LIMIT: usize = 256 << 10;
 /// ```
 #[inline]
 pub fn copy<S: Region + ?Sized, D: RegionMut + ?Sized>(src: &S, dst: &mut D) -> Result<()> {
-    let (src, dst) = (src.span(), dst.span_mut());
-    let size = src.size();
-    if size == dst.size()
+    let (from, to) = (src.span(), dst.span_mut());
+    let size = from.size();
+    if size == to.size()
         && (1..=INLINE_LIMIT).contains(&size)
-        && Move::new(src, dst).is_addressable()
-        && !(src.is_on_a_stream() || dst.is_on_a_stream())
+        && Move::new(from, to).is_addressable()
+        && !(from.is_on_a_stream() || to.is_on_a_stream())
     {
         // SAFETY: both ranges are addressable, idle and `size` long, and `dst` is uniquely
         // borrowed. `copy` allows for two shared mappings of one range.
-        unsafe { ptr::copy(src.as_ptr(), dst.as_ptr(), size) };
+        unsafe { ptr::copy(from.as_ptr(), to.as_ptr(), size) };
         return Ok(());
     }
-    // SAFETY: both regions stay borrowed, `dst` uniquely, until the copy has stopped.
-    unsafe { start_moves(&[Move::new(src, dst)]) }.wait_until_stopped()
+    // Passing the regions, not their spans, spares the path above from building whole spans.
+    copy_batch(&mut [(src, dst)])
 }
 
 /// Copies the first region of each pair to the second, all in one batch.
+#[inline(never)]
 pub fn copy_batch<S: Region, D: RegionMut>(pairs: &mut [(S, D)]) -> Result<()> {
     // SAFETY: the pairs stay uniquely borrowed until the batch has stopped.
     unsafe { start_moves(&moves_of(pairs)) }.wait_until_stopped()

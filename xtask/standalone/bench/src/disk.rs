@@ -17,7 +17,7 @@ use serde_json::Value;
 use crate::Report;
 use crate::measure::{Row, Target, alternate};
 
-const FILE: usize = 1 << 30;
+const FILE: usize = 512 << 20;
 /// Each side is tried with this many bytes in flight, and keeps its best.
 const IN_FLIGHT: [usize; 4] = [2 << 20, 4 << 20, 8 << 20, 32 << 20];
 const BATCHES: usize = 4;
@@ -102,17 +102,18 @@ fn fio(path: &Path, Job { block, write }: Job, in_flight: usize) -> Result<f64> 
     Ok(1e6 * f64::from(1 << 20) / bytes_a_second)
 }
 
-/// The depth at which `run` is fastest, by the better of two tries.
+/// The depth at which `run` is fastest, by the median of three sweeps. A disk's speed drifts, so
+/// the tries of one depth are spread out.
 fn best_depth(run: impl Fn(usize) -> Result<f64>) -> Result<usize> {
-    let timed = IN_FLIGHT
-        .into_iter()
-        .map(|bytes| Ok((run(bytes)?.min(run(bytes)?), bytes)))
-        .collect::<Result<Vec<_>>>()?;
-    Ok(timed
-        .into_iter()
-        .min_by(|a, b| a.0.total_cmp(&b.0))
-        .context("no depth was tried")?
-        .1)
+    let mut times = IN_FLIGHT.map(|bytes| ([0.0; 3], bytes));
+    for sweep in 0..3 {
+        for (tries, bytes) in &mut times {
+            tries[sweep] = run(*bytes)?;
+        }
+    }
+    times.iter_mut().for_each(|(tries, _)| tries.sort_by(f64::total_cmp));
+    times.sort_by(|a, b| a.0[1].total_cmp(&b.0[1]));
+    Ok(times[0].1)
 }
 
 pub fn run(report: &mut Report) -> Result<()> {
@@ -134,7 +135,7 @@ pub fn run(report: &mut Report) -> Result<()> {
             let our_depth = best_depth(|bytes| ours(path, job, bytes))?;
             let fio_depth = best_depth(|bytes| fio(path, job, bytes))?;
             let rounds = alternate(
-                9,
+                15,
                 || ours(path, job, our_depth),
                 || fio(path, job, fio_depth),
             )?;
