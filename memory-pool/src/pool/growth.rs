@@ -143,7 +143,9 @@ impl Engine {
                 .placement
                 .cheapest_window(want.size, want.align, unit, want.own_bin(&state))
             {
-                Some(window) => return self.commit_window(state, paging, &window, want, deadline),
+                Some(window) => {
+                    return self.commit_window(state, paging, &window, want, frugal, deadline);
+                }
                 None => drop(state),
             }
             self.reserve_range(paging, page, want)?;
@@ -195,6 +197,7 @@ impl Engine {
         paging: &dyn VirtualMemory,
         window: &Window,
         want: &Want<'_>,
+        frugal: bool,
         deadline: Option<Deadline>,
     ) -> Result<Attempt> {
         let mut shortage = Shortage::new(&state, window.cost, window.block.clone());
@@ -206,14 +209,14 @@ impl Engine {
         // Claiming the whole window keeps it from other threads, and from a reclaim that the
         // upstream may start while we wait for it.
         let panes = state.placement.claim_window(window);
-        state.arriving += window.cost;
+        state.expect(window.cost, frugal);
         drop(state);
 
         let outcome = commit_holes(paging, &panes, want, deadline);
 
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        state.arriving -= window.cost;
+        state.stop_expecting(window.cost, frugal);
         match outcome {
             Ok(granted) => {
                 granted
@@ -279,14 +282,14 @@ impl Engine {
         });
         let request = want.upstream_request(size, deadline).with_align(want.align);
         request.check()?;
-        state.arriving += size;
+        state.expect(size, frugal);
         drop(state);
 
         // SAFETY: the request is checked, and not empty.
         let outcome = ask_upstream(|| unsafe { self.upstream.allocate(&request) });
 
         let mut state = self.state.lock();
-        state.arriving -= size;
+        state.stop_expecting(size, frugal);
         let chunk = match outcome {
             Ok(chunk) => chunk,
             Err(setback) => return shortage.refused(setback),

@@ -59,6 +59,8 @@ pub(super) struct State {
     granted: Granted,
     /// Bytes that threads are now asking the upstream for. They count against the limit.
     pub(super) arriving: usize,
+    /// How many of those threads are asking for more than they need.
+    generous: usize,
     /// Bytes of `reserved` that threads are now giving back.
     pub(super) leaving: usize,
     /// Rises whenever one thread's slow work may have made room for another.
@@ -80,6 +82,7 @@ impl State {
             peak_reserved: 0,
             granted: Granted::default(),
             arriving: 0,
+            generous: 0,
             leaving: 0,
             progress: 0,
             extents: BTreeMap::new(),
@@ -132,6 +135,17 @@ impl State {
         empty_into(&mut self.depot, &mut self.placement);
     }
 
+    /// Notes that this thread is about to ask the upstream for `size` bytes.
+    pub(super) fn expect(&mut self, size: usize, frugal: bool) {
+        self.arriving += size;
+        self.generous += usize::from(!frugal);
+    }
+
+    pub(super) fn stop_expecting(&mut self, size: usize, frugal: bool) {
+        self.arriving -= size;
+        self.generous -= usize::from(!frugal);
+    }
+
     /// Counts `size` bytes that the upstream has given.
     pub(super) fn arrived(&mut self, size: usize, granted: Granted) {
         self.granted = if self.reserved == 0 {
@@ -144,9 +158,10 @@ impl State {
         self.progress += 1;
     }
 
-    /// Whether another thread is in the middle of something that may make room.
+    /// Whether another thread is in the middle of something that may make room. A frugal request
+    /// brings none, and may be waiting for a budget until its deadline.
     pub(super) fn is_changing(&self) -> bool {
-        self.arriving != 0 || self.leaving != 0
+        self.generous != 0 || self.leaving != 0
     }
 }
 

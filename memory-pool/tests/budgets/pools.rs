@@ -150,3 +150,24 @@ fn requests_that_fit_beside_all_live_bytes_need_no_deadline_even_on_many_threads
         assert_eq!(budget.peak_bytes(), 40 << 20, "the pools never competed");
     }
 }
+
+#[test]
+fn a_request_with_no_deadline_does_not_keep_retrying_behind_one_that_waits() {
+    let watched = Memory::new(memory_telemetry::Tracker::new(
+        budget(8 * MIB).wrap("pool", HostBackend::new()),
+    ));
+    let pool = Memory::new(Pool::new(watched.clone()).unwrap());
+    let held = pool.alloc(8 * MIB).unwrap();
+    let request = |label: &str| Request::new(4 * MIB).with_label(label);
+    let refusals = |label: &str| watched.usage_of(label).failed_allocations;
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| pool.alloc_with(request("patient").with_deadline(AGES)));
+        while refusals("patient") < 3 {
+            thread::yield_now();
+        }
+        assert!(pool.alloc_with(request("hasty")).is_err());
+        drop(held);
+        waiter.join().unwrap().unwrap();
+    });
+    assert_eq!(refusals("hasty"), 2);
+}
