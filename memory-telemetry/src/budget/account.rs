@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, TryLockError, Weak};
 use std::time::Duration;
 
-#[cfg(loom)]
+#[cfg(all(test, loom))]
 use loom::sync::{Condvar, Mutex, MutexGuard};
-#[cfg(not(loom))]
+#[cfg(not(all(test, loom)))]
 use std::{
     sync::{Condvar, Mutex, MutexGuard},
     thread::sleep,
@@ -29,7 +29,7 @@ const COURTESY_PAUSES: u32 = 8;
 /// In a forked child, a lock that is held for this long has lost its thread.
 const ORPHANED_AFTER: Duration = Duration::from_secs(1);
 
-#[cfg(loom)]
+#[cfg(all(test, loom))]
 fn sleep(_: Duration) {
     loom::thread::yield_now();
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-#[cfg(loom)]
+#[cfg(all(test, loom))]
 use loom::thread_local;
 
 use memory_core::{Deadline, Reclaim};
@@ -23,9 +23,9 @@ const FRUITLESS_ROUNDS: u32 = 16;
 /// Reclaims inside reclaims. Each level is a spill into a tier that is itself full.
 const DEEPEST: usize = 4;
 
-#[cfg(not(loom))]
+#[cfg(not(all(test, loom)))]
 thread_local!(static ASKED: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
-#[cfg(loom)]
+#[cfg(all(test, loom))]
 thread_local!(static ASKED: RefCell<Vec<usize>> = RefCell::new(Vec::new()));
 
 /// The leases and wrapped backends of one name beneath a budget.
