@@ -64,7 +64,7 @@ impl<S: RegionMut + MemoryDescriptor + 'static> ArenaAllocator<S> {
     }
 
     /// The bytes in all its pages.
-    pub fn capacity(&self) -> usize {
+    pub fn capacity_bytes(&self) -> usize {
         self.memory.capacity()
     }
 

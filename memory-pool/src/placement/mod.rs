@@ -295,7 +295,7 @@ impl Placement {
     fn add_spare(&mut self) {
         if self.nodes.len() == self.nodes.capacity() {
             // Doubling would let the table cost twice its 40 bytes a block.
-            self.nodes.reserve_exact(self.nodes.len() / 4 + 64);
+            self.nodes.reserve_exact(self.nodes.len() / 16 + 64);
         }
         self.spare = self.nodes.len() as NodeId;
         self.nodes.push(BLANK);

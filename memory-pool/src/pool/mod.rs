@@ -50,7 +50,7 @@ pub struct Pool {
 }
 
 /// A pool's figures at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct PoolStats {
     /// Bytes held from the upstream: the live ones and the idle ones.
