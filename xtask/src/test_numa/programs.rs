@@ -10,10 +10,12 @@ use serde_json::Value;
 use super::guest;
 use crate::{fetch, shell};
 
-/// Emulation is some twenty times slower than the machine, too slow for unoptimised code.
+/// Emulation is some twenty times slower than the machine, too slow for unoptimised code. Of other
+/// people's crates, only the checksum runs for long enough to repay optimising.
 const BUILD: &str = r#"build --profile guest --test guest*
     --config profile.guest.inherits="dev" --config profile.guest.opt-level=1
-    --config profile.guest.debug=false --config profile.guest.incremental=false"#;
+    --config profile.guest.debug=false --config profile.guest.incremental=false
+    --config profile.guest.package."*".opt-level=0 --config profile.guest.package.crc32fast.opt-level=1"#;
 
 /// One executable that cargo built.
 pub struct Program {

@@ -111,7 +111,9 @@ fn best_depth(run: impl Fn(usize) -> Result<f64>) -> Result<usize> {
             tries[sweep] = run(*bytes)?;
         }
     }
-    times.iter_mut().for_each(|(tries, _)| tries.sort_by(f64::total_cmp));
+    times
+        .iter_mut()
+        .for_each(|(tries, _)| tries.sort_by(f64::total_cmp));
     times.sort_by(|a, b| a.0[1].total_cmp(&b.0[1]));
     Ok(times[0].1)
 }

@@ -24,7 +24,7 @@ struct Run {
     hit_share: f64,
 }
 
-fn ours(replay: &Path, trace: &Path, scratch: &Path) -> Result<Run> {
+fn ours(replay: &Path, trace: &Path, scratch: &Path, options: &[&str]) -> Result<Run> {
     let output = Command::new(replay)
         .arg("kv")
         .arg(trace)
@@ -33,6 +33,7 @@ fn ours(replay: &Path, trace: &Path, scratch: &Path) -> Result<Run> {
             format!("--tier=host={MEMORY}"),
             format!("--tier=disk={DISK}"),
         ])
+        .args(options)
         .args(["--json", "--dir"])
         .arg(scratch)
         .output()?;
@@ -73,28 +74,33 @@ pub fn run(report: &mut Report) -> Result<()> {
         *fewest_hits = fewest_hits.min(run.hit_share);
         run.seconds
     };
-    let rounds = alternate_cold(
-        5,
-        || {
-            Ok(keep(
-                ours(&report.replay, &trace, &report.scratch)?,
-                &mut our_hits,
-            ))
-        },
-        || {
-            Ok(keep(
-                foyer_cache::run(&requests, &report.scratch)?,
-                &mut their_hits,
-            ))
-        },
-    )?;
-    report.add(Row::new(
-        "Key-value cache",
-        "foyer",
-        "s",
-        Target::Speed(1.25),
-        rounds,
-    ));
+    // foyer sees one request at a time, so the second row takes our look at the queue away.
+    let variants: [(&str, &[&str], Target); 2] = [
+        ("Key-value cache", &[], Target::Speed(1.25)),
+        (
+            "Key-value cache, no lookahead",
+            &["--lookahead=0"],
+            Target::None,
+        ),
+    ];
+    for (work, options, target) in variants {
+        let rounds = alternate_cold(
+            5,
+            || {
+                Ok(keep(
+                    ours(&report.replay, &trace, &report.scratch, options)?,
+                    &mut our_hits,
+                ))
+            },
+            || {
+                Ok(keep(
+                    foyer_cache::run(&requests, &report.scratch)?,
+                    &mut their_hits,
+                ))
+            },
+        )?;
+        report.add(Row::new(work, "foyer", "s", target, rounds));
+    }
     report.note(format!(
         "The key-value cache hit at least {:.1}% of accesses, and foyer {:.1}%.",
         our_hits * 100.0,
