@@ -1,6 +1,8 @@
-//! Keeps the library, and so its state, in the process when a caller unloads it.
+//! Binds the library's calls to its own entry points when it is linked.
+//!
+//! A symbol is hidden by spoiling its name in a copy of the library. A call that went by that name,
+//! because it was not inlined, would stop the copy from loading.
 
 fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-Bsymbolic");
 }

@@ -8,7 +8,7 @@ use mimalloc::MiMalloc;
 
 use crate::Report;
 use crate::allocators::{self, Contestant, Malloc};
-use crate::measure::{Row, Target, alternate, time};
+use crate::measure::{Round, Row, Target, alternate, time};
 
 pub const ROUNDS: usize = 21;
 const LIVE: usize = 1024;
@@ -100,7 +100,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         (Sizes::Uniform, "uniform"),
         (Sizes::Logarithmic, "log-uniform"),
     ] {
-        let mut add = |how: &str, rounds: Vec<(f64, f64)>| {
+        let mut add = |how: &str, rounds: Vec<Round>| {
             report.add(Row::new(
                 &format!("Churn, {drawn} sizes, {how}"),
                 "mimalloc",

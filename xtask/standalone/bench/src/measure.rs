@@ -15,13 +15,16 @@ pub enum Target {
     None,
 }
 
-/// One comparison. Each round is a pair of times, ours and the peer's, taken back to back.
+/// Our time and the peer's, taken back to back.
+pub type Round = (f64, f64);
+
+/// One comparison.
 pub struct Row {
     pub work: String,
     pub peer: String,
     pub unit: &'static str,
     pub target: Target,
-    pub rounds: Vec<(f64, f64)>,
+    pub rounds: Vec<Round>,
 }
 
 impl Row {
@@ -30,7 +33,7 @@ impl Row {
         peer: &str,
         unit: &'static str,
         target: Target,
-        rounds: Vec<(f64, f64)>,
+        rounds: Vec<Round>,
     ) -> Self {
         Self {
             work: work.into(),
@@ -43,7 +46,7 @@ impl Row {
 
     /// The median times, ours and the peer's.
     pub fn times(&self) -> (f64, f64) {
-        let median = |pick: fn(&(f64, f64)) -> f64| quartiles(self.rounds.iter().map(pick))[1];
+        let median = |pick: fn(&Round) -> f64| quartiles(self.rounds.iter().map(pick))[1];
         (median(|round| round.0), median(|round| round.1))
     }
 
@@ -74,7 +77,7 @@ pub fn alternate(
     rounds: usize,
     mut ours: impl FnMut() -> Result<f64>,
     mut peer: impl FnMut() -> Result<f64>,
-) -> Result<Vec<(f64, f64)>> {
+) -> Result<Vec<Round>> {
     ours()?;
     peer()?;
     alternate_cold(rounds, ours, peer)
@@ -85,7 +88,7 @@ pub fn alternate_cold(
     rounds: usize,
     mut ours: impl FnMut() -> Result<f64>,
     mut peer: impl FnMut() -> Result<f64>,
-) -> Result<Vec<(f64, f64)>> {
+) -> Result<Vec<Round>> {
     let round = |index: usize| {
         if index.is_multiple_of(2) {
             Ok((ours()?, peer()?))

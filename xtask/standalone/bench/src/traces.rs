@@ -10,7 +10,7 @@ use tikv_jemallocator::Jemalloc;
 
 use crate::Report;
 use crate::allocators::{self, Contestant, LockedOffsets, Malloc, Offsets};
-use crate::measure::{Row, Target, alternate, time};
+use crate::measure::{Round, Row, Target, alternate, time};
 
 const ROUNDS: usize = 21;
 
@@ -68,15 +68,15 @@ impl Trace {
         }))
     }
 
-    fn against(&self, peer: &impl Contestant) -> Result<Vec<(f64, f64)>> {
+    fn against(&self, peer: &impl Contestant) -> Result<Vec<Round>> {
         let pool = allocators::pool()?;
         alternate(ROUNDS, || self.replay(&pool), || self.replay(peer))
     }
 }
 
 /// Round by round, the geometric mean over the traces.
-fn mean(runs: &[Vec<(f64, f64)>]) -> Vec<(f64, f64)> {
-    let over_traces = |pick: &dyn Fn(&[(f64, f64)]) -> f64| {
+fn mean(runs: &[Vec<Round>]) -> Vec<Round> {
+    let over_traces = |pick: &dyn Fn(&[Round]) -> f64| {
         (runs.iter().map(|run| pick(run).ln()).sum::<f64>() / runs.len() as f64).exp()
     };
     (0..ROUNDS)
@@ -100,7 +100,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         return Ok(());
     }
     let work = format!("Traces, geometric mean of {}", traces.len());
-    let each = |run: &dyn Fn(&Trace) -> Result<Vec<(f64, f64)>>| {
+    let each = |run: &dyn Fn(&Trace) -> Result<Vec<Round>>| {
         traces.iter().map(run).collect::<Result<Vec<_>>>()
     };
 
