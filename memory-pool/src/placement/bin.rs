@@ -1,6 +1,6 @@
 //! The index that finds a non-empty size class in constant time.
 
-use super::{NONE, NodeId};
+use super::{NONE, Node, NodeId};
 
 /// Each doubling of size is cut into 2⁶ classes, so a class is at most 1.6% wide.
 const STEP_BITS: u32 = 6;
@@ -57,6 +57,18 @@ impl Bin {
         let word = &mut self.occupied[class / 64];
         *word &= !(u64::from(next == NONE) << (class % 64));
         self.occupied_words &= !(u64::from(*word == 0) << (class / 64));
+    }
+
+    /// A class whose head holds `size` bytes. It can miss a node that barely fits.
+    #[inline(always)]
+    pub(super) fn good_fit(&self, size: usize, nodes: &[Node]) -> Option<usize> {
+        let class = class_of(size);
+        // Programs repeat their sizes, so the request's own class often holds an exact fit.
+        if nodes[self.head(class) as usize].size >= size {
+            Some(class)
+        } else {
+            self.first_from(class + 1)
+        }
     }
 
     /// The first class at or above `class` that is not empty.

@@ -5,12 +5,14 @@
 //! The pool has a bin for idle memory, one for addresses with no pages, and one for each stream.
 
 mod bin;
+mod links;
 mod window;
 
 use std::iter;
 use std::ops::Range;
 
 use bin::{Bin, class_of};
+use links::{BLANK, Links, Node};
 pub(crate) use window::{Pane, Window};
 
 pub(crate) type NodeId = u32;
@@ -24,33 +26,6 @@ pub(crate) const IDLE: BinId = 0;
 /// Reserved addresses with no pages behind them.
 pub(crate) const HOLES: BinId = 1;
 const TAKEN: BinId = BinId::MAX;
-
-#[derive(Clone, Copy)]
-struct Node {
-    addr: usize,
-    size: usize,
-    before: NodeId,
-    after: NodeId,
-    newer: NodeId,
-    /// The next in its class, or in the list of spare nodes.
-    older: NodeId,
-    bin: BinId,
-    class: u16,
-    /// Set by the caller. A merged node has the mark of the node that was just freed.
-    mark: u32,
-}
-
-const BLANK: Node = Node {
-    addr: 0,
-    size: 0,
-    before: NONE,
-    after: NONE,
-    newer: NONE,
-    older: NONE,
-    bin: TAKEN,
-    class: 0,
-    mark: 0,
-};
 
 pub(crate) struct Placement {
     nodes: Vec<Node>,
@@ -82,9 +57,15 @@ impl Placement {
         &self.nodes[id as usize]
     }
 
-    #[inline]
-    fn node_mut(&mut self, id: NodeId) -> &mut Node {
-        &mut self.nodes[id as usize]
+    /// The tables, for a change that touches no bin but `bin`.
+    #[inline(always)]
+    fn links(&mut self, bin: BinId) -> Links<'_> {
+        Links {
+            nodes: &mut self.nodes,
+            spare: &mut self.spare,
+            index: &mut self.bins[usize::from(bin)],
+            bin,
+        }
     }
 
     #[inline]
@@ -94,7 +75,7 @@ impl Placement {
     }
 
     pub(crate) fn mark(&mut self, id: NodeId) -> &mut u32 {
-        &mut self.node_mut(id).mark
+        &mut self.nodes[id as usize].mark
     }
 
     /// Whether node ids are so nearly used up that no more blocks should be made. Heeding
@@ -106,7 +87,8 @@ impl Placement {
 
     /// Adds an extent as one taken node.
     pub(crate) fn add_extent(&mut self, range: Range<usize>) -> NodeId {
-        self.store(Node {
+        self.ensure_spare();
+        self.links(IDLE).store(Node {
             addr: range.start,
             size: range.len(),
             ..BLANK
@@ -119,36 +101,19 @@ impl Placement {
 
     /// Forgets an extent that is one free node.
     pub(crate) fn remove_extent(&mut self, id: NodeId) {
-        self.unlink(id);
-        self.discard(id);
+        let mut links = self.links(self.node(id).bin);
+        links.unlink(id);
+        links.discard(id);
     }
 
     /// Takes `size` bytes from `bin` in constant time. It can miss a node that barely fits, which
     /// [`take_aligned`](Self::take_aligned) finds.
     #[inline(always)]
     pub(crate) fn take(&mut self, bin: BinId, size: usize) -> Option<(NodeId, usize)> {
-        let id = self.good_fit(bin, size)?;
-        let Node {
-            addr, size: room, ..
-        } = *self.node(id);
-        self.unlink(id);
-        if room > size {
-            let rest = self.split(id, size);
-            self.link(rest, bin);
-        }
-        Some((id, addr))
-    }
-
-    #[inline(always)]
-    fn good_fit(&self, bin: BinId, size: usize) -> Option<NodeId> {
-        let (index, class) = (&self.bins[usize::from(bin)], class_of(size));
-        // Programs repeat their sizes, so the request's own class often holds an exact fit.
-        let head = index.head(class);
-        if self.node(head).size >= size {
-            Some(head)
-        } else {
-            Some(index.head(index.first_from(class + 1)?))
-        }
+        self.ensure_spare();
+        let mut links = self.links(bin);
+        let class = links.index.good_fit(size, links.nodes)?;
+        Some(links.take_from_head(class, size))
     }
 
     /// Takes `size` bytes at any alignment, and fails only if no node of `bin` can hold them.
@@ -163,7 +128,9 @@ impl Placement {
             let start = range.start.checked_next_multiple_of(align)?;
             (range.end.checked_sub(start)? >= size).then_some((id, start))
         };
-        let quick = [size, size + align - 1].map(|size| self.good_fit(bin, size));
+        let index = &self.bins[usize::from(bin)];
+        let good_fit = |size: usize| Some(index.head(index.good_fit(size, &self.nodes)?));
+        let quick = [size, size + align - 1].map(good_fit);
         let (id, addr) = quick
             .into_iter()
             .flatten()
@@ -176,15 +143,15 @@ impl Placement {
     pub(crate) fn claim(&mut self, mut id: NodeId, range: Range<usize>) -> NodeId {
         let (bin, whole) = (self.node(id).bin, self.range(id));
         let range = range.start.max(whole.start)..range.end.min(whole.end);
-        self.unlink(id);
+        self.links(bin).unlink(id);
         if range.start > whole.start {
             let front = id;
             id = self.split(front, range.start - whole.start);
-            self.link(front, bin);
+            self.links(bin).link(front);
         }
         if range.end < whole.end {
             let back = self.split(id, range.len());
-            self.link(back, bin);
+            self.links(bin).link(back);
         }
         id
     }
@@ -192,25 +159,12 @@ impl Placement {
     /// Frees a taken node into `bin`, and returns the node that it has become part of.
     #[inline(always)]
     pub(crate) fn free(&mut self, id: NodeId, bin: BinId, mark: u32) -> NodeId {
-        let Node { before, after, .. } = *self.node(id);
-        let mut merged = id;
-        if self.node(after).bin == bin {
-            self.unlink(after);
-            self.absorb(id, after);
-        }
-        if self.node(before).bin == bin {
-            self.unlink(before);
-            self.absorb(before, id);
-            merged = before;
-        }
-        self.node_mut(merged).mark = mark;
-        self.link(merged, bin);
-        merged
+        self.links(bin).free(id, mark)
     }
 
     /// Moves a free node to another bin.
     pub(crate) fn rebin(&mut self, id: NodeId, bin: BinId) {
-        self.unlink(id);
+        self.links(self.node(id).bin).unlink(id);
         self.free(id, bin, 0);
     }
 
@@ -228,67 +182,16 @@ impl Placement {
     }
 
     /// Cuts a taken node after `size` bytes, and returns the second part, also taken.
-    #[inline(always)]
     fn split(&mut self, id: NodeId, size: usize) -> NodeId {
-        let node = *self.node(id);
-        let rest = self.store(Node {
-            addr: node.addr + size,
-            size: node.size - size,
-            before: id,
-            ..node
-        });
-        self.node_mut(node.after).before = rest;
-        let front = self.node_mut(id);
-        (front.size, front.after) = (size, rest);
-        rest
-    }
-
-    /// Extends a taken node over the taken node that follows it.
-    #[inline(always)]
-    fn absorb(&mut self, id: NodeId, next: NodeId) {
-        let Node { size, after, .. } = *self.node(next);
-        self.discard(next);
-        self.node_mut(after).before = id;
-        let node = self.node_mut(id);
-        (node.size, node.after) = (node.size + size, after);
+        self.ensure_spare();
+        self.links(IDLE).split(id, size)
     }
 
     #[inline(always)]
-    fn link(&mut self, id: NodeId, bin: BinId) {
-        let class = class_of(self.node(id).size);
-        let older = self.bins[usize::from(bin)].push(class, id);
-        self.node_mut(older).newer = id;
-        let node = self.node_mut(id);
-        (node.bin, node.class, node.newer, node.older) = (bin, class as u16, NONE, older);
-    }
-
-    #[inline(always)]
-    fn unlink(&mut self, id: NodeId) {
-        let node = self.node_mut(id);
-        let Node {
-            bin,
-            class,
-            newer,
-            older,
-            ..
-        } = *node;
-        node.bin = TAKEN;
-        self.node_mut(older).newer = newer;
-        if newer == NONE {
-            self.bins[usize::from(bin)].pop(class.into(), older);
-        } else {
-            self.node_mut(newer).older = older;
-        }
-    }
-
-    #[inline(always)]
-    fn store(&mut self, node: Node) -> NodeId {
+    fn ensure_spare(&mut self) {
         if self.spare == NONE {
             self.add_spare();
         }
-        let id = self.spare;
-        self.spare = std::mem::replace(self.node_mut(id), node).older;
-        id
     }
 
     #[cold]
@@ -299,11 +202,5 @@ impl Placement {
         }
         self.spare = self.nodes.len() as NodeId;
         self.nodes.push(BLANK);
-    }
-
-    #[inline(always)]
-    fn discard(&mut self, id: NodeId) {
-        self.node_mut(id).older = self.spare;
-        self.spare = id;
     }
 }

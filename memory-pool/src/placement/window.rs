@@ -111,7 +111,7 @@ impl Placement {
         block: &Range<usize>,
     ) -> NodeId {
         let mut id = first;
-        rest.for_each(|next| self.absorb(id, next));
+        rest.for_each(|next| self.links(IDLE).absorb(id, next));
         let whole = self.range(id);
         if block.start > whole.start {
             id = self.split(first, block.start - whole.start);
