@@ -29,8 +29,9 @@ use tier::{Held, Tier};
 /// The number of a buffer.
 pub(super) type Id = u32;
 
-/// Where a copy of a buffer is.
+/// Where a copy of a buffer is. Packing takes a sixth off each [`Entry`].
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(Rust, packed)]
 struct Place {
     slot: u32,
     /// Counted from one, which makes an `Option<Place>` no larger.
