@@ -46,10 +46,12 @@ impl Drop for Moving<'_> {
             }
             table.records.all()[block.id as usize].state = State::Unpinned;
             table.unpinned_places[block.id as usize] = block.place;
-            table.free.push(hole);
+            table.records.push_idle(hole);
         }
         // The places just emptied go out last, so that their chunks stay empty.
-        table.free.rotate_right(self.pairs.len());
+        table
+            .records
+            .edit_idle(|idle| idle.rotate_right(self.pairs.len()));
     }
 }
 
@@ -80,11 +82,11 @@ fn claim(table: &mut Table) -> Vec<(Seat, Seat)> {
             leaving.append(&mut movable[donor]);
         }
     }
-    let holes: Vec<Ticket> = table
-        .free
-        .extract_if(.., |ticket| receives[ticket.place.chunk as usize])
-        .take(leaving.len())
-        .collect();
+    let holes: Vec<Ticket> = table.records.edit_idle(|idle| {
+        idle.extract_if(.., |ticket| receives[ticket.place.chunk as usize])
+            .take(leaving.len())
+            .collect()
+    });
     let pair = |(id, hole)| {
         table.records.all()[id as usize].state = State::Moving;
         let block = table.unpinned_ticket(id);

@@ -10,6 +10,7 @@ use memory_core::{
 };
 
 use super::seat::Seat;
+use super::table::Table;
 
 /// Names one allocation of one block. It owns nothing, and once that block is freed the pool
 /// refuses it, even if the id has a new owner.
@@ -84,8 +85,9 @@ impl Drop for PoolBlock {
     fn drop(&mut self) {
         // SAFETY: this is the seat's last use, and `release` holds the block behind its streams.
         unsafe {
-            self.0
-                .give_up(|table, ticket, streams| table.release(ticket, streams));
+            if !self.0.release_at_once() {
+                self.0.give_up(Table::release);
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The public face of a block pool.
 #![allow(unsafe_code)]
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use memory_core::{Backend, Deadline, Error, ErrorKind, Label, Memory, RegionExt,
 use super::records::State;
 use super::seat::Seat;
 use super::shared::{Shared, unlock};
+use super::table::Ticket;
 use super::turn::Turn;
 use super::{
     BlockHandle, BlockPin, BlockPoolStats, MemoryBlock, PoolBlock, ReservedBlock,
@@ -81,8 +83,8 @@ impl TensorBlockPool {
             shared.add_chunk(&turn, blocks, None)?;
         }
         // The lowest ids go out first, which leaves the last chunks free the longest.
-        let highest_first = |ticket: &super::table::Ticket| std::cmp::Reverse(ticket.id);
-        shared.table.lock().free.sort_unstable_by_key(highest_first);
+        let sort = |idle: &mut Vec<Ticket>| idle.sort_unstable_by_key(|it| Reverse(it.id));
+        shared.table.lock().records.edit_idle(sort);
         if geometry.resizable {
             let holder = Arc::downgrade(&shared);
             shared.supply.memory.subscribe(holder);
@@ -97,7 +99,7 @@ impl TensorBlockPool {
         let owner = owner.into();
         loop {
             let mut table = self.shared.table.lock();
-            if let Some(ticket) = table.free.pop() {
+            if let Some(ticket) = table.records.pop_idle() {
                 table.note_taken(ticket, State::Pinned, owner);
                 // SAFETY: the ticket has just left the idle blocks, and is counted as taken.
                 return Ok(PoolBlock(unsafe { Seat::new(&table, ticket) }));

@@ -1,9 +1,10 @@
-//! The state, owner and generation of every block id.
+//! The state, owner and generation of every block id, and the blocks that are idle.
 
 use std::collections::TryReserveError;
 
 use memory_core::Label;
 
+use super::table::Ticket;
 use super::{BlockStatus, MemoryBlock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,15 @@ pub(super) struct Record {
 }
 
 impl Record {
+    #[inline]
+    pub(super) fn free(ticket: Ticket) -> Self {
+        Self {
+            generation: ticket.generation,
+            owner: Label::NONE,
+            state: State::Free,
+        }
+    }
+
     pub(super) fn snapshot(self, id: u64, size: usize) -> Option<MemoryBlock> {
         let status = match self.state {
             State::Retired => return None,
@@ -53,6 +63,11 @@ pub(super) struct Records {
     by_id: Vec<Record>,
     journal: [(u32, Record); JOURNAL],
     pending: usize,
+    /// Blocks that nothing is using; the warmest is last. It has room for every block.
+    idle: Vec<Ticket>,
+    /// How many of the idle blocks are recorded as free. The rest are newer than the journal, and
+    /// one that is taken again soon is never recorded.
+    recorded: usize,
 }
 
 impl Records {
@@ -67,10 +82,12 @@ impl Records {
             by_id: Vec::new(),
             journal: [(0, Self::UNUSED); JOURNAL],
             pending: 0,
+            idle: Vec::new(),
+            recorded: 0,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, id: u32, record: Record) {
         if self.pending >= JOURNAL {
             self.all();
@@ -80,13 +97,59 @@ impl Records {
         prefetch(self.by_id.as_ptr().wrapping_add(id as usize));
     }
 
+    #[inline(always)]
+    fn unrecorded(&self) -> usize {
+        self.idle.len() - self.recorded
+    }
+
+    /// Makes a block free and idle.
+    #[inline(always)]
+    pub(super) fn push_idle(&mut self, ticket: Ticket) {
+        if self.unrecorded() >= JOURNAL {
+            self.all();
+        }
+        self.idle.push(ticket);
+        prefetch(self.by_id.as_ptr().wrapping_add(ticket.id as usize));
+    }
+
+    /// Whether a [`push_idle`](Self::push_idle) would make no call.
+    #[inline(always)]
+    pub(super) fn can_push_at_once(&self) -> bool {
+        self.unrecorded() < JOURNAL && self.idle.len() != self.idle.capacity()
+    }
+
+    /// The warmest idle block, whose record the caller must [`write`](Self::write) at once.
+    #[inline(always)]
+    pub(super) fn pop_idle(&mut self) -> Option<Ticket> {
+        let ticket = self.idle.pop()?;
+        if self.recorded > self.idle.len() {
+            self.recorded = self.idle.len();
+        }
+        Some(ticket)
+    }
+
+    pub(super) fn idle(&self) -> &[Ticket] {
+        &self.idle
+    }
+
+    /// Rearranges the idle blocks. Any that `edit` adds must be recorded as free already.
+    pub(super) fn edit_idle<R>(&mut self, edit: impl FnOnce(&mut Vec<Ticket>) -> R) -> R {
+        self.all();
+        let result = edit(&mut self.idle);
+        self.recorded = self.idle.len();
+        result
+    }
+
     /// Every record, up to date.
     #[inline(never)]
     pub(super) fn all(&mut self) -> &mut [Record] {
         for &(id, record) in &self.journal[..self.pending] {
             self.by_id[id as usize] = record;
         }
-        self.pending = 0;
+        for &ticket in &self.idle[self.recorded..] {
+            self.by_id[ticket.id as usize] = Record::free(ticket);
+        }
+        (self.pending, self.recorded) = (0, self.idle.len());
         &mut self.by_id
     }
 

@@ -95,33 +95,37 @@ impl Seat {
         }
     }
 
+    /// Frees the block if that needs no call, and so no registers saved. Returns whether it did.
+    ///
+    /// # Safety
+    ///
+    /// If it did, `self` is not used again.
+    #[inline(always)]
+    pub(super) unsafe fn release_at_once(&self) -> bool {
+        let ticket = self.ticket();
+        if self.streams.is_empty()
+            && let Some(mut table) = self.pool().table.try_lock()
+            && !table.closed
+            && table.records.can_push_at_once()
+        {
+            table.release(ticket, &[]);
+            return true;
+        }
+        false
+    }
+
     /// Lets `settle` hand the ticket to the table, with whatever streams are using the block.
     ///
     /// # Safety
     ///
     /// `self` is not used again, and `settle` keeps the block from reuse ahead of the streams.
-    #[inline]
-    pub(super) unsafe fn give_up(&mut self, settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
-        if self.streams.is_empty() {
-            self.settle(&[], settle);
-        } else {
-            self.settle_behind_streams(settle);
-        }
-    }
-
-    #[cold]
     #[inline(never)]
-    fn settle_behind_streams(&mut self, settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
+    pub(super) unsafe fn give_up(&mut self, settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
         // Dropped after the lock is, since a stream's destructor calls its driver.
         let streams = self.streams.take();
-        self.settle(&streams, settle);
-    }
-
-    #[inline(always)]
-    fn settle(&self, streams: &[Stream], settle: impl FnOnce(&mut Table, Ticket, &[Stream])) {
         let ticket = self.ticket();
         if let Some(mut table) = self.pool().lock_to_drop() {
-            settle(&mut table, ticket, streams);
+            settle(&mut table, ticket, &streams);
             unlock(table);
         }
     }

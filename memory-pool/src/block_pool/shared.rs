@@ -52,14 +52,15 @@ impl Shared {
         let lane = request.stream().filter(|_| self.access == Access::Opaque);
         let mut attempt = || {
             let mut table = self.table.lock();
-            let ready = table.free.len() + lane.map_or(0, |lane| table.waiting.count_on(lane));
+            let ready =
+                table.records.idle().len() + lane.map_or(0, |lane| table.waiting.count_on(lane));
             if ready < count {
                 return count - ready;
             }
             while handles.len() < count
                 && let Some(ticket) = lane
                     .and_then(|lane| table.waiting.take_on(lane))
-                    .or_else(|| table.free.pop())
+                    .or_else(|| table.records.pop_idle())
             {
                 table.note_taken(ticket, state, request.label());
                 // SAFETY: the ticket has just left the table, which counts it as taken.
@@ -75,7 +76,9 @@ impl Shared {
 
     #[cold]
     pub(super) fn make_room_for_one(self: &Arc<Self>) -> Result<()> {
-        self.make_room(1, None, &mut || self.table.lock().free.is_empty().into())
+        self.make_room(1, None, &mut || {
+            self.table.lock().records.idle().is_empty().into()
+        })
     }
 
     /// Polls fences, grows, and waits, in that order, until `attempt` misses no block.
@@ -112,7 +115,7 @@ impl Shared {
             if attempt() == 0 {
                 return Ok(());
             }
-            let could_fit = self.table.lock().taken + count <= self.geometry.max_blocks;
+            let could_fit = self.table.lock().taken() + count <= self.geometry.max_blocks;
             if let Some(fence) = running.filter(|_| could_fit) {
                 let fence = fence?;
                 if let Err(error) = fence.wait(patience)
@@ -140,7 +143,8 @@ impl Shared {
             }
             match batch.fence() {
                 Ok(fence) if fence.poll().has_stopped() => {
-                    self.table.lock().free.append(&mut batch.tickets);
+                    let records = &mut self.table.lock().records;
+                    records.edit_idle(|idle| idle.append(&mut batch.tickets));
                     return false;
                 }
                 Ok(fence) => running = running.take().or(Some(fence)),

@@ -25,19 +25,19 @@ pub(super) struct Ticket {
     pub(super) place: Place,
 }
 
-/// Each place of each chunk has one ticket, which is in `free`, in `waiting`, in a seat, or spread
-/// over `records` and `unpinned_places`.
+/// Each place of each chunk has one ticket, which is idle, in `waiting`, in a seat, or spread over
+/// `records` and `unpinned_places`.
 pub(super) struct Table {
-    /// Blocks that nothing is using; the warmest is last. It has room for every block.
-    pub(super) free: Vec<Ticket>,
     pub(super) chunks: Vec<Option<Arc<Chunk>>>,
     pub(super) total: usize,
-    /// Allocated or reserved.
-    pub(super) taken: usize,
+    /// How often a block has been allocated or reserved, and how often freed or released.
+    takes: u64,
+    returns: u64,
+    /// The reservations that ended without an allocation.
+    cancellations: u64,
     reserved: usize,
     unpinned: usize,
     peak: usize,
-    allocations: u64,
     /// One thread at a time grows, shrinks, polls fences or moves blocks, outside the lock.
     pub(super) busy: bool,
     /// The last `TensorBlockPool` is gone.
@@ -55,14 +55,14 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn new() -> Self {
         Self {
-            free: Vec::new(),
             chunks: Vec::new(),
             total: 0,
-            taken: 0,
+            takes: 0,
+            returns: 0,
+            cancellations: 0,
             reserved: 0,
             unpinned: 0,
             peak: 0,
-            allocations: 0,
             busy: false,
             closed: false,
             waiting: Waiting::default(),
@@ -74,15 +74,21 @@ impl Table {
         }
     }
 
-    /// Notes that a block that was free is now `Pinned` or `Reserved`.
+    /// The blocks that are allocated or reserved.
     #[inline]
+    pub(super) fn taken(&self) -> usize {
+        (self.takes - self.returns) as usize
+    }
+
+    /// Notes that a block that was free is now `Pinned` or `Reserved`.
+    #[inline(always)]
     pub(super) fn note_taken(&mut self, ticket: Ticket, state: State, owner: Label) {
-        self.taken += 1;
-        self.peak = self.peak.max(self.taken);
+        self.takes += 1;
+        if self.taken() > self.peak {
+            self.peak = self.taken();
+        }
         if state == State::Reserved {
             self.reserved += 1;
-        } else {
-            self.allocations += 1;
         }
         let record = Record {
             generation: ticket.generation,
@@ -94,29 +100,24 @@ impl Table {
 
     pub(super) fn allocate_reserved(&mut self, id: u32) {
         self.reserved -= 1;
-        self.allocations += 1;
         self.records.all()[id as usize].state = State::Pinned;
     }
 
     pub(super) fn release_reserved(&mut self, ticket: Ticket) {
         self.reserved -= 1;
+        self.cancellations += 1;
         self.release(ticket, &[]);
     }
 
     /// Frees a pinned block on which `streams` may have work queued.
     #[inline(always)]
     pub(super) fn release(&mut self, mut ticket: Ticket, streams: &[Stream]) {
-        self.taken -= 1;
+        self.returns += 1;
         ticket.generation += 1;
-        let record = Record {
-            generation: ticket.generation,
-            owner: Label::NONE,
-            state: State::Free,
-        };
-        self.records.write(ticket.id, record);
         if streams.is_empty() {
-            self.free.push(ticket);
+            self.records.push_idle(ticket);
         } else {
+            self.records.write(ticket.id, Record::free(ticket));
             self.waiting.add(ticket, streams);
         }
     }
@@ -149,14 +150,15 @@ impl Table {
     /// Whether nothing can reach the pool or its memory any more.
     #[inline]
     pub(super) fn is_abandoned(&self) -> bool {
-        self.closed && self.taken == self.unpinned
+        self.closed && self.taken() == self.unpinned
     }
 
     /// Makes room for a chunk of `blocks`, and returns the number that it must have.
     pub(super) fn prepare_chunk(&mut self, blocks: usize) -> Result<u32, TryReserveError> {
         let known = self.unpinned_places.len();
         let ids = known.max(self.total + blocks);
-        make_room(&mut self.free, self.total + blocks)?;
+        self.records
+            .edit_idle(|idle| make_room(idle, self.total + blocks))?;
         make_room(&mut self.unpinned_places, ids)?;
         self.records.extend_to(ids)?;
         Ok(self
@@ -167,15 +169,15 @@ impl Table {
 
     /// Adds the chunk that was last prepared, all of it free and its lowest block on top.
     pub(super) fn add_chunk(&mut self, chunk: Arc<Chunk>) {
-        let (first, records) = (self.free.len(), self.records.all());
+        let first = self.records.idle().len();
         for index in 0..chunk.blocks as u32 {
             let id = self.retired_ids.pop().unwrap_or_else(|| {
                 self.unpinned_places.push(Place::default());
                 self.unpinned_places.len() as u32 - 1
             });
-            records[id as usize].state = State::Free;
-            self.free.push(Ticket {
-                generation: records[id as usize].generation,
+            let generation = self.records.all()[id as usize].generation;
+            self.records.push_idle(Ticket {
+                generation,
                 id,
                 place: Place {
                     chunk: chunk.number,
@@ -183,7 +185,7 @@ impl Table {
                 },
             });
         }
-        self.free[first..].reverse();
+        self.records.edit_idle(|idle| idle[first..].reverse());
         self.total += chunk.blocks;
         match self.vacant_chunks.pop() {
             Some(number) => self.chunks[number as usize] = Some(chunk),
@@ -194,7 +196,7 @@ impl Table {
     /// For each chunk, how many of its blocks nothing is using.
     pub(super) fn free_by_chunk(&self) -> Vec<usize> {
         let mut counts = vec![0; self.chunks.len()];
-        for ticket in &self.free {
+        for ticket in self.records.idle() {
             counts[ticket.place.chunk as usize] += 1;
         }
         counts
@@ -220,9 +222,12 @@ impl Table {
                 break;
             }
         }
-        let records = self.records.all();
         let homeless = |ticket: &mut Ticket| self.chunks[ticket.place.chunk as usize].is_none();
-        for ticket in self.free.extract_if(.., homeless) {
+        let gone: Vec<Ticket> = self
+            .records
+            .edit_idle(|idle| idle.extract_if(.., homeless).collect());
+        let records = self.records.all();
+        for ticket in gone {
             records[ticket.id as usize].state = State::Retired;
             self.retired_ids.push(ticket.id);
         }
@@ -231,15 +236,16 @@ impl Table {
     }
 
     pub(super) fn stats(&self) -> BlockPoolStats {
-        let allocated = self.taken - self.reserved;
+        let allocated = self.taken() - self.reserved;
+        let deallocations = self.returns - self.cancellations;
         BlockPoolStats {
             total_blocks: self.total,
-            free_blocks: self.total - self.taken,
+            free_blocks: self.total - self.taken(),
             allocated_blocks: allocated,
             reserved_blocks: self.reserved,
             peak_blocks: self.peak,
-            allocations: self.allocations,
-            deallocations: self.allocations - allocated as u64,
+            allocations: deallocations + allocated as u64,
+            deallocations,
         }
     }
 }

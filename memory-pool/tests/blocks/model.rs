@@ -235,3 +235,40 @@ fn the_pool_follows_the_model_through_defragment_with_contents_intact() {
         .unwrap();
     assert!(moved.get() > 50, "only {} blocks moved", moved.get());
 }
+
+/// The pool writes its records late, and a look brings them up to date, so this looks seldom.
+#[test]
+fn the_listing_is_right_after_long_runs_with_no_look() {
+    const BLOCKS: usize = 400;
+    let config = Config {
+        cases: 32,
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let runs = prop::collection::vec((0..200usize, 0..200usize, 1..BLOCKS), 1..12);
+    let run = |runs: Vec<(usize, usize, usize)>| {
+        let pool = TensorBlockPool::new(counted_host().0, SIZE, BLOCKS).unwrap();
+        let (mut held, mut expected) = (Vec::new(), pool.blocks());
+        for (takes, frees, stride) in runs {
+            for turn in 0..takes.min(BLOCKS - held.len()) {
+                let block = pool.alloc(OWNERS[turn % 3]).unwrap();
+                let entry = &mut expected[block.id() as usize];
+                entry.status = BlockStatus::Allocated;
+                entry.owner = Some(OWNERS[turn % 3].to_owned());
+                held.push(block);
+            }
+            for turn in 0..frees.min(held.len()) {
+                let block = held.swap_remove(turn * stride % held.len());
+                let entry = &mut expected[block.id() as usize];
+                (entry.status, entry.owner) = (BlockStatus::Free, None);
+                entry.generation += 1;
+            }
+        }
+        prop_assert_eq!(pool.blocks(), expected);
+        Ok(())
+    };
+    TestRunner::new_with_rng(config, rng)
+        .run(&runs, run)
+        .unwrap();
+}

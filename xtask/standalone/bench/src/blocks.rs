@@ -12,6 +12,7 @@ use crate::Report;
 use crate::measure::{Row, Target, alternate, time};
 
 const PAIRS: usize = 1 << 21;
+const ROUNDS: usize = 11;
 
 /// An index that goes back on drop.
 struct Index<'a>(&'a ArrayQueue<u32>, u32);
@@ -23,35 +24,71 @@ impl Drop for Index<'_> {
     }
 }
 
+/// Gives blocks. Both sides are inlined into the loops, as in the other benchmarks.
+trait Source {
+    fn take(&self) -> impl Sized;
+}
+
+impl Source for (TensorBlockPool, Label) {
+    #[inline(always)]
+    fn take(&self) -> impl Sized {
+        self.0.alloc(self.1).expect("a block is free")
+    }
+}
+
+impl Source for ArrayQueue<u32> {
+    #[inline(always)]
+    fn take(&self) -> impl Sized {
+        Index(self, self.pop().expect("an index is free"))
+    }
+}
+
 /// Keeps half of the pool live, and replaces the oldest block each time.
-fn cycle<H>(blocks: usize, take: impl Fn() -> H) -> Result<f64> {
-    let mut live: Vec<H> = (0..blocks / 2).map(|_| take()).collect();
+fn cycle(blocks: usize, source: &impl Source) -> Result<f64> {
+    let mut live: Vec<_> = (0..blocks / 2).map(|_| source.take()).collect();
     Ok(time(PAIRS, || {
         for _ in 0..PAIRS / live.len() {
-            live.iter_mut().for_each(|slot| *slot = take());
+            live.iter_mut().for_each(|slot| *slot = source.take());
             black_box(&mut live);
         }
     }))
 }
 
+/// Takes every block, and returns them all in random order. Shuffling is not timed.
+fn scatter(blocks: usize, source: &impl Source) -> Result<f64> {
+    let (mut live, mut random) = (Vec::with_capacity(blocks), fastrand::Rng::with_seed(0));
+    let pass = |_| {
+        let taking = time(PAIRS, || live.extend((0..blocks).map(|_| source.take())));
+        random.shuffle(&mut live);
+        taking + time(PAIRS, || live.clear())
+    };
+    Ok((0..PAIRS / blocks).map(pass).sum())
+}
+
 pub fn run(report: &mut Report) -> Result<()> {
     let owner = Label::new("bench");
     for blocks in [1 << 10, 1 << 15, 1 << 20] {
-        let pool = TensorBlockPool::new(HostBackend::new(), 4096, blocks)?;
+        let pool = (
+            TensorBlockPool::new(HostBackend::new(), 4096, blocks)?,
+            owner,
+        );
         let queue = ArrayQueue::new(blocks);
         (0..blocks as u32).for_each(|index| drop(Index(&queue, index)));
-        let rounds = alternate(
-            11,
-            || cycle(blocks, || pool.alloc(owner).expect("half is free")),
-            || cycle(blocks, || Index(&queue, queue.pop().expect("half is free"))),
+        let in_turn = alternate(ROUNDS, || cycle(blocks, &pool), || cycle(blocks, &queue))?;
+        let at_random = alternate(
+            ROUNDS,
+            || scatter(blocks, &pool),
+            || scatter(blocks, &queue),
         )?;
-        report.add(Row::new(
-            &format!("Block pool of {blocks}"),
-            "ArrayQueue",
-            "ns",
-            Target::Cost(2.0),
-            rounds,
-        ));
+        for (order, rounds) in [("in turn", in_turn), ("at random", at_random)] {
+            report.add(Row::new(
+                &format!("Block pool of {blocks}, {order}"),
+                "ArrayQueue",
+                "ns",
+                Target::Cost(2.0),
+                rounds,
+            ));
+        }
     }
     Ok(())
 }
