@@ -14,6 +14,7 @@ mod extent;
 mod fork;
 pub mod gpu;
 mod headroom;
+mod helpers;
 mod mapping;
 mod nodes;
 mod pager;

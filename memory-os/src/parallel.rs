@@ -5,6 +5,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use crate::helpers::run_with_helpers;
+
 /// A few cores fill a socket's memory channels; more only take cores from the application.
 const MOST_THREADS: usize = 8;
 
@@ -37,14 +39,6 @@ pub(crate) fn for_each_piece<E: Send + Sync>(
             }
         }
     };
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            let builder = thread::Builder::new().name("memory-worker".into());
-            if builder.spawn_scoped(scope, claim_pieces).is_err() {
-                break;
-            }
-        }
-        claim_pieces();
-    });
+    run_with_helpers(threads - 1, &claim_pieces);
     failure.into_inner().map_or(Ok(()), Err)
 }
