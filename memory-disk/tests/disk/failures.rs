@@ -68,8 +68,9 @@ fn d3_the_file_size_limit_is_an_error_and_not_a_signal() {
     });
 }
 
-/// Runs `scenario` with its first I/O call failing, then its second, and so on. It is handed a
-/// function that ends the failures.
+/// Runs `scenario` with its first I/O call of one kind failing, then its second, and so on for each
+/// kind. It is handed a function that ends the failures. In one count of all kinds, the calls of a
+/// background thread would shift the others from run to run, and some would never fail.
 fn sweep(scenario: impl Fn(&dyn Fn()) + Sync) -> usize {
     let calls = [
         libc::SYS_openat,
@@ -85,7 +86,7 @@ fn sweep(scenario: impl Fn(&dyn Fn()) + Sync) -> usize {
         libc::SYS_io_uring_enter,
         libc::SYS_clone3,
     ];
-    let failed_one = |&nth: &usize| {
+    let failed_one = |call: libc::c_long, nth: usize| {
         let (left, mut failed) = (AtomicUsize::new(nth), false);
         let answer = |_: &Call| {
             if left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) != Ok(1) {
@@ -94,10 +95,11 @@ fn sweep(scenario: impl Fn(&dyn Fn()) + Sync) -> usize {
             failed = true;
             Answer::Fail(libc::EIO)
         };
-        answering(&calls, answer, || scenario(&|| left.store(0, SeqCst)));
+        answering(&[call], answer, || scenario(&|| left.store(0, SeqCst)));
         failed
     };
-    (1..).take_while(failed_one).count()
+    let runs = |call| (1..).take_while(|&nth| failed_one(call, nth)).count();
+    calls.into_iter().map(runs).sum()
 }
 
 #[test]
