@@ -150,7 +150,8 @@ mod tests {
     #[test]
     fn loom_a_cached_block_is_neither_lost_nor_handed_out_twice() {
         let mut model = loom::model::Builder::new();
-        model.preemption_bound = Some(2);
+        // `LOOM_MAX_PREEMPTIONS` goes deeper.
+        model.preemption_bound.get_or_insert(2);
         model.check(|| {
             let shared = Arc::new((Gate::default(), Stash::new(vec![0]), Mutex::new(Vec::new())));
             let drain = |(gate, stash, central): &(Gate, Stash<Vec<u8>>, Mutex<Vec<u8>>)| {
