@@ -26,11 +26,12 @@ pub use memory_core_conformance as conformance;
 #[doc(inline)]
 pub use memory_core_handles::{
     Access, Allocation, Backend, BackendInfo, Block, Buffer, Deadline, Error, ErrorKind, Failed,
-    Fence, Granted, Label, Memory, MemoryDescriptor, Move, Need, NixlCompatible, NixlDescriptor,
-    NixlMemType, NixlMemory, NodeLen, NodeRatio, OffsetBuffer, Operation, PageType, Part, Progress,
-    Queue, Ratio, Reclaim, Region, RegionExt, RegionMut, Registration, Request, Result,
-    SharedBlock, Signal, Span, StorageKind, Stream, StreamOrder, StreamSet, Transfer,
-    VirtualMemory, copy, copy_batch, prelude, start_batch, start_copy, start_moves,
+    Fence, Granted, Label, Measure, Memory, MemoryDescriptor, Metric, MetricValue, Move, Need,
+    NixlCompatible, NixlDescriptor, NixlMemType, NixlMemory, NodeLen, NodeRatio, OffsetBuffer,
+    Operation, PageType, Part, Progress, Queue, Ratio, Reclaim, Region, RegionExt, RegionMut,
+    Registration, Request, Result, SharedBlock, Signal, Span, StorageKind, Stream, StreamOrder,
+    StreamSet, Transfer, VirtualMemory, copy, copy_batch, prelude, start_batch, start_copy,
+    start_moves,
 };
 #[doc(hidden)]
 pub use memory_core_handles::{forward_region, internal};

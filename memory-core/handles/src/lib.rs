@@ -15,6 +15,7 @@ mod block;
 mod buffer;
 mod copy;
 mod memory;
+mod metric;
 mod node_share;
 mod operation;
 mod part;
@@ -31,6 +32,7 @@ pub use copy::{copy, copy_batch, start_batch, start_copy, start_moves};
 pub use memory::Memory;
 #[doc(no_inline)]
 pub use memory_core_contract::*;
+pub use metric::{Measure, Metric, MetricValue};
 pub use node_share::{NodeLen, NodeRatio, Ratio};
 pub use operation::{Failed, Operation};
 pub use part::Part;

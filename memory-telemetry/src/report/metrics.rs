@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use memory_core_handles::{Measure, Metric, MetricValue};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
 use prometheus_client::metrics::MetricType;
@@ -12,7 +13,7 @@ use prometheus_client::registry::Registry;
 
 use super::snapshot::Snapshot;
 use crate::budget::Budget;
-use crate::discovery::MemoryResource;
+use crate::discovery::{MemoryResource, MemoryResourceKind};
 
 /// Figures gathered for one scrape. `Display` gives them in the OpenMetrics text format, which
 /// Prometheus reads. A figure that is unknown is left out, and one that is given twice under the
@@ -37,7 +38,7 @@ use crate::discovery::MemoryResource;
 pub struct Metrics(Families);
 
 #[derive(Clone, Debug, Default)]
-struct Families(BTreeMap<Family, BTreeMap<Labels, u64>>);
+struct Families(BTreeMap<Family, BTreeMap<Labels, MetricValue>>);
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -52,19 +53,22 @@ struct Series<'a> {
 
 impl Series<'_> {
     fn gauge(self, name: &'static str, help: &'static str, value: impl Into<Option<u64>>) -> Self {
-        self.add((name, help, false), value.into())
+        match value.into() {
+            Some(value) => self.add(Metric::gauge(name, help, value)),
+            None => self,
+        }
     }
 
     /// The encoder adds `_total` to the name.
     fn counter(self, name: &'static str, help: &'static str, value: u64) -> Self {
-        self.add((name, help, true), Some(value))
+        self.add(Metric::counter(name, help, value))
     }
 
-    fn add(self, family: Family, value: Option<u64>) -> Self {
-        if let Some(value) = value {
-            let values = self.families.0.entry(family).or_default();
-            values.insert(self.labels.clone(), value);
-        }
+    fn add(self, metric: Metric<'_>) -> Self {
+        let is_counter = !matches!(metric.value, MetricValue::Gauge(_));
+        let family = (metric.name, metric.help, is_counter);
+        let values = self.families.0.entry(family).or_default();
+        values.insert(self.labels.clone(), metric.value);
         self
     }
 }
@@ -79,7 +83,7 @@ impl Metrics {
     pub fn resources(mut self, resources: &[MemoryResource]) -> Self {
         for resource in resources {
             let kind = format!("{:?}", resource.kind).to_lowercase();
-            self.series(&[("resource", &resource.id), ("kind", &kind)])
+            self.series(&[labels_of(resource), vec![("kind", &kind)]].concat())
                 .gauge(
                     "memory_resource_total_bytes",
                     "Capacity.",
@@ -96,8 +100,8 @@ impl Metrics {
 
     /// Adds a budget's limit, what is held against it, and by whom.
     pub fn budget(mut self, budget: &Budget) -> Self {
-        let resource = budget.resource().id;
-        let labels = [("budget", budget.name()), ("resource", &resource)];
+        let resource = budget.resource();
+        let labels = [vec![("budget", budget.name())], labels_of(&resource)].concat();
         self.series(&labels)
             .gauge(
                 "memory_budget_limit_bytes",
@@ -111,7 +115,7 @@ impl Metrics {
                 budget.peak_bytes(),
             );
         for holder in budget.holders() {
-            self.series(&[labels[0], labels[1], ("holder", &holder.name)])
+            self.series(&[&labels[..], &[("holder", &holder.name)]].concat())
                 .gauge(
                     "memory_holder_held_bytes",
                     "Held against the budget.",
@@ -172,6 +176,16 @@ impl Metrics {
         self
     }
 
+    /// Adds the figures of a pool, a block pool, tiers or any other `source`, each with the label
+    /// `name`.
+    pub fn source(mut self, name: &str, source: &(impl Measure + ?Sized)) -> Self {
+        source.measure(&mut |metric| {
+            let labels = [&[("name", name)], metric.labels].concat();
+            self.series(&labels).add(metric);
+        });
+        self
+    }
+
     fn series(&mut self, labels: &[(&'static str, &str)]) -> Series<'_> {
         let labels = labels.iter().map(|&(key, value)| (key, value.to_owned()));
         Series {
@@ -179,6 +193,15 @@ impl Metrics {
             labels: labels.collect(),
         }
     }
+}
+
+/// Every disk has the id `disk`, so its folder tells it from the others.
+fn labels_of(resource: &MemoryResource) -> Vec<(&'static str, &str)> {
+    let mut labels = vec![("resource", &*resource.id)];
+    if resource.kind == MemoryResourceKind::Disk {
+        labels.push(("folder", &resource.name));
+    }
+    labels
 }
 
 impl Collector for Families {
@@ -192,11 +215,16 @@ impl Collector for Families {
             let mut encoder = encoder.encode_descriptor(name, help, None, kind)?;
             for (labels, &value) in series {
                 let encoder = encoder.encode_family(labels)?;
-                if is_counter {
-                    ConstCounter::new(value).encode(encoder)?;
-                } else {
-                    ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)).encode(encoder)?;
-                }
+                match value {
+                    MetricValue::Counter(count) => ConstCounter::new(count).encode(encoder),
+                    MetricValue::Time(time) => {
+                        ConstCounter::new(time.as_secs_f64()).encode(encoder)
+                    }
+                    MetricValue::Gauge(value) => {
+                        ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)).encode(encoder)
+                    }
+                    _ => Err(fmt::Error),
+                }?;
             }
         }
         Ok(())

@@ -1,4 +1,7 @@
+use std::time::Duration;
+
 use memory_core::prelude::*;
+use memory_core::{Measure, Metric};
 use memory_host::HostBackend;
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource, Metrics, Tracker};
 
@@ -72,4 +75,48 @@ fn labels_stay_text() {
             .map(|line| line.replace("PLAIN", escaped))
             .collect::<Vec<_>>()
     );
+}
+
+#[test]
+fn a_source_gives_its_figures_under_its_name_and_their_own_labels() {
+    struct Levels;
+    impl Measure for Levels {
+        fn measure(&self, report: &mut dyn FnMut(Metric<'_>)) {
+            for (level, hits) in [("0", 5), ("1", 7)] {
+                report(Metric::counter("hits", "Hits.", hits).with_labels(&[("level", level)]));
+            }
+            report(Metric::gauge("used_bytes", "Used.", 9));
+            report(Metric::time(
+                "wait_seconds",
+                "Waits.",
+                Duration::from_millis(1500),
+            ));
+        }
+    }
+    assert_eq!(
+        samples(Metrics::new().source("kv", &Levels)),
+        [
+            r#"hits_total{name="kv",level="0"} 5"#,
+            r#"hits_total{name="kv",level="1"} 7"#,
+            r#"used_bytes{name="kv"} 9"#,
+            r#"wait_seconds_total{name="kv"} 1.5"#,
+        ]
+    );
+}
+
+#[test]
+fn two_disks_and_their_budgets_are_two_series() {
+    let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let disks = (folders.each_ref()).map(|folder| MemoryResource::disk(folder.path()).unwrap());
+    let mut metrics = Metrics::new().resources(&disks);
+    for disk in &disks {
+        metrics = metrics.budget(&Budget::new(disk, MemoryBudget::Bytes(1)).unwrap());
+    }
+    let samples = samples(metrics);
+    for name in ["memory_resource_total_bytes", "memory_budget_limit_bytes"] {
+        for disk in &disks {
+            let is_its = |line: &&String| line.starts_with(name) && line.contains(&disk.name);
+            assert_eq!(samples.iter().filter(is_its).count(), 1, "{samples:?}");
+        }
+    }
 }
