@@ -34,7 +34,8 @@ pub struct CgroupLimit {
     pub folder: PathBuf,
     /// The lesser of its hard and its throttling limit, in bytes.
     pub limit: u64,
-    /// The bytes charged to it that cannot be reclaimed: its usage less its page cache.
+    /// The bytes charged to it that cannot be reclaimed: its usage less its page cache and the
+    /// kernel's reclaimable objects, such as directory entries.
     pub used: Option<u64>,
 }
 
@@ -133,7 +134,8 @@ impl Cgroup {
         let usage = self.usage_of(folder)?;
         let stat = sysfs::text(folder.join("memory.stat")).unwrap_or_default();
         // In version 1 only the `total_` figures include the descendants, as the usage does.
-        let cache = ["active_file", "inactive_file"].map(|name| {
+        // It has no figure for the kernel's objects.
+        let cache = ["active_file", "inactive_file", "slab_reclaimable"].map(|name| {
             sysfs::figure(&stat, &format!("total_{name}")).or_else(|| sysfs::figure(&stat, name))
         });
         Some(cache.into_iter().flatten().fold(usage, u64::saturating_sub))

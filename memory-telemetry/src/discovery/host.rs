@@ -3,13 +3,18 @@
 use std::path::Path;
 
 use memory_core_handles::Result;
-use memory_os::HostCapacity;
+use memory_os::{HostCapacity, MemInfo, NodeTable, allowed_ids};
 
 use super::probe::unavailable;
 use super::resource::{Capacity, CapacitySource, MemoryResource, MemoryResourceKind};
 
 pub(super) fn read(root: &Path) -> MemoryResource {
-    let host = HostCapacity::read(root);
+    let mut host = HostCapacity::read(root);
+    if let Some((total, available)) = allowed_nodes(root) {
+        host.limited_by_cgroup |= host.total.is_none_or(|whole| total < whole);
+        host.total = Some(total.min(host.total.unwrap_or(u64::MAX)));
+        host.available = Some(host.cap_available(available));
+    }
     let capacity = Capacity {
         total: host.total,
         available: host.available,
@@ -20,6 +25,24 @@ pub(super) fn read(root: &Path) -> MemoryResource {
         },
     };
     MemoryResource::new("host", "Host memory", MemoryResourceKind::Host, capacity)
+}
+
+/// The total and available bytes of the nodes to which a cpuset confines the process. `None` if it
+/// may use all the memory, or a node's figures are unknown.
+fn allowed_nodes(root: &Path) -> Option<(u64, u64)> {
+    let (ids, table) = (allowed_ids(root, "Mems")?, NodeTable::read(root));
+    let (allowed, others): (Vec<u16>, Vec<u16>) =
+        (table.online().iter()).partition(|&&node| ids.contains(&node.into()));
+    if allowed.is_empty() || !others.into_iter().any(|node| table.has_memory(node)) {
+        return None;
+    }
+    allowed.into_iter().try_fold((0_u64, 0_u64), |sums, node| {
+        let node = MemInfo::read(table.folder(node).join("meminfo"));
+        Some((
+            sums.0.saturating_add(node.total?),
+            sums.1.saturating_add(node.available?),
+        ))
+    })
 }
 
 pub(super) fn live_capacity() -> Capacity {

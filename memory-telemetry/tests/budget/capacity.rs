@@ -218,3 +218,36 @@ fn a_backends_name_gives_its_resource_or_the_reason() {
         ));
     }
 }
+
+#[test]
+fn the_kernels_reclaimable_objects_count_as_available() {
+    let tree = Tree::with_memory(128 * GIB, 120 * GIB);
+    let stat = format!("anon {}\nslab_reclaimable {}", 256 * MIB, 7680 * MIB);
+    tree.join("/")
+        .put("sys/fs/cgroup/memory.max", 8 * GIB)
+        .put("sys/fs/cgroup/memory.current", 7936 * MIB)
+        .put("sys/fs/cgroup/memory.stat", stat);
+    let inventory = tree.inventory();
+    assert_eq!(figures(inventory.host()), (Some(8 * GIB), Some(7936 * MIB)));
+}
+
+#[test]
+fn the_host_is_only_the_nodes_that_a_cpuset_allows() {
+    let tree = Tree::with_memory(128 * GIB, 121 * GIB);
+    tree.put("sys/devices/system/node/online", "0-2");
+    for (node, total, free) in [(0, 64 * GIB, 60 * GIB), (1, 64 * GIB, 50 * GIB), (2, 0, 0)] {
+        let (total, free) = (total >> 10, free >> 10);
+        let meminfo = format!("Node {node} MemTotal: {total} kB\nNode {node} MemFree: {free} kB");
+        tree.put(
+            &format!("sys/devices/system/node/node{node}/meminfo"),
+            meminfo,
+        );
+    }
+    let host_with = |allowed: &str| {
+        tree.put("proc/self/status", format!("Mems_allowed_list:\t{allowed}"));
+        figures(tree.inventory().host())
+    };
+    assert_eq!(host_with("0"), (Some(64 * GIB), Some(60 * GIB)));
+    assert_eq!(host_with("1-2"), (Some(64 * GIB), Some(50 * GIB)));
+    assert_eq!(host_with("0-1"), (Some(128 * GIB), Some(121 * GIB)));
+}
