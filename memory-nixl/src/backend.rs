@@ -59,6 +59,7 @@ unsafe impl<B: Backend> Backend for NixlBackend<B> {
         fn transfer(&self) -> Option<&dyn Transfer>;
         fn ordering(&self) -> Option<&dyn StreamOrder>;
         fn subscribe(&self, holder: Weak<dyn Reclaim>);
+        fn find_layer(&self, kind: std::any::TypeId) -> Option<&dyn std::any::Any>;
     }
 
     fn info(&self) -> &BackendInfo {

@@ -120,6 +120,7 @@ unsafe impl<B: Backend> Backend for Faulty<B> {
         fn ordering(&self) -> Option<&dyn StreamOrder>;
         fn registration(&self) -> Option<&dyn Registration>;
         fn subscribe(&self, holder: Weak<dyn Reclaim>);
+        fn find_layer(&self, kind: std::any::TypeId) -> Option<&dyn std::any::Any>;
     }
 
     unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {

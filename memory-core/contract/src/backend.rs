@@ -1,6 +1,7 @@
 //! The trait that every source of memory implements.
 #![allow(unsafe_code)]
 
+use std::any::{Any, TypeId};
 use std::fmt::Debug;
 use std::sync::Weak;
 
@@ -72,6 +73,12 @@ pub unsafe trait Backend: Debug + Send + Sync + 'static {
     /// Notes a holder to ask for memory back when this backend, or one beneath it, runs short.
     fn subscribe(&self, holder: Weak<dyn Reclaim>) {
         drop(holder);
+    }
+
+    /// Lets this workspace's wrappers find each other in a stack. It is not public API.
+    #[doc(hidden)]
+    fn find_layer(&self, _kind: TypeId) -> Option<&dyn Any> {
+        None
     }
 }
 

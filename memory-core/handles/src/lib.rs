@@ -11,6 +11,7 @@
 //!
 //! It re-exports all of `memory-core-contract`.
 
+mod alloc_async;
 mod block;
 mod buffer;
 mod copy;

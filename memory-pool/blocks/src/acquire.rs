@@ -5,14 +5,14 @@ use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memory_core_handles::internal::Backoff;
-use memory_core_handles::internal::ordering::{Fences, Outcome, find_members};
-use memory_core_handles::{Access, Deadline, Error, ErrorKind, Request, Result, Stream};
+use memory_core_handles::internal::ordering::{Fences, Outcome, lock_for};
+use memory_core_handles::internal::{Backoff, wait};
+use memory_core_handles::{Access, Deadline, Error, ErrorKind, Label, Request, Result, Stream};
 
 use super::maintenance::{MaintenanceGuard, may_wait};
 use super::raw_block::RawBlock;
-use super::records::BlockState;
-use super::shared::{PoolTable, Shared};
+use super::records::{BlockState, FreeSlot};
+use super::shared::{LINE, PoolTable, Shared};
 
 /// While a request waits, the upstream gets this much of its deadline at a time, so that blocks
 /// freed into the pool meanwhile are noticed.
@@ -36,15 +36,8 @@ impl Shared {
             return Err(self.full(count));
         }
         let stream = request.stream();
-        let mut knows_members = false;
-        let mut attempt = || {
-            let mut table = self.table.lock();
-            if let Some(stream) = stream.filter(|_| table.pending.is_capturing() && !knows_members)
-            {
-                drop(table);
-                find_members(&self.table, slice::from_ref(stream));
-                (table, knows_members) = (self.table.lock(), true);
-            }
+        let mut try_take = |is_late: bool| {
+            let mut table = lock_for(&self.table, stream.map_or(&[], slice::from_ref));
             let (list, set) = stream.map_or((None, None), |stream| table.source_for(stream));
             let ready = table.records.idle().len() + list.map_or(0, |list| table.list(list).len());
             if ready < count {
@@ -64,32 +57,55 @@ impl Shared {
                 // request's stream may be using it, and `wrap` notes that.
                 handles.push(wrap(unsafe { RawBlock::new(&table, slot) }));
             }
+            table.counts.late_takes += if is_late { count as u64 } else { 0 };
             0
         };
-        if attempt() != 0 {
+        let is_late = || !wait::is_first_attempt();
+        if count > 0 && (!self.waiters.is_empty() || try_take(false) != 0) {
             // The CPU may touch other memory at any time, so only a device's is reused early.
             let reuses = stream.filter(|_| self.access == Access::Opaque);
-            self.make_room(count, reuses, request.deadline(), &mut attempt)?;
+            wait::in_turn(request.deadline(), || {
+                let idle = self.table.lock().records.idle().len();
+                let is_admitted = self.waiters.admits(LINE, count as u64, idle as u64);
+                if is_admitted && try_take(is_late()) == 0 {
+                    return Ok(());
+                }
+                self.table.lock().counts.misses += if is_late() { 0 } else { count as u64 };
+                if !is_admitted {
+                    return Err(self
+                        .full(count)
+                        .with_context("earlier requests are waiting"));
+                } else if !wait::may_block() {
+                    self.waiters.join(LINE, count as u64);
+                    return Err(self.full(count));
+                }
+                let outcome =
+                    self.make_room(count, reuses, request.deadline(), &mut || try_take(true));
+                // It may have made more room than it took.
+                self.waiters.wake(LINE);
+                outcome
+            })?;
         }
         Ok(handles)
     }
 
+    /// Takes one idle block, which the table counts as pinned. The caller must give it an owner.
     #[cold]
-    pub(super) fn make_room_for_one(self: &Arc<Self>) -> Result<()> {
-        self.make_room(1, None, None, &mut || {
-            self.table.lock().records.idle().is_empty().into()
-        })
+    #[inline(never)]
+    pub(super) fn take_one(self: &Arc<Self>, owner: Label) -> Result<FreeSlot> {
+        let request = Request::new(0).with_label(owner);
+        Ok(self.take(1, BlockState::Pinned, &request, |raw| raw.slot())?[0])
     }
 
-    /// Polls fences, grows the pool, and waits, in that order, until `attempt` succeeds. `attempt`
-    /// returns how many blocks it lacks.
+    /// Polls fences, grows the pool, and waits for streams, in that order, until `try_take`
+    /// succeeds. `try_take` returns how many blocks it lacks.
     #[cold]
     fn make_room(
         self: &Arc<Self>,
         count: usize,
         reuses: Option<&Stream>,
         deadline: Option<Deadline>,
-        attempt: &mut dyn FnMut() -> usize,
+        try_take: &mut dyn FnMut() -> usize,
     ) -> Result<()> {
         // A request with no deadline waits for streams and maintenance, but not for other owners.
         let wait_until = deadline.unwrap_or(Deadline::NEVER);
@@ -99,47 +115,62 @@ impl Shared {
         let bytes = table.total * table.stride;
         table.pending.note_miss(reuses, bytes);
         drop(table);
+        let join = || self.waiters.join(LINE, count as u64);
         loop {
             // A stream in error keeps its blocks, and the wait below will say so.
             let _ = fences.poll(reuses);
             let Some(guard) = MaintenanceGuard::try_take(&self.table) else {
-                if attempt() == 0 {
+                if try_take() == 0 {
                     return Ok(());
+                } else if wait::can_wait() {
+                    join();
+                    wait::poll_again(wait::FENCE_POLL);
                 } else if may_wait() && backoff.pause(wait_until) {
                     continue;
                 }
                 return Err(self.full(count));
             };
-            let missing = attempt();
+            let missing = try_take();
             if missing == 0 {
                 return Ok(());
             }
             let by = deadline.map(|deadline| deadline.min(UPSTREAM_WAIT.into()));
+            let (joins, is_at_limit) = (wait::joins(), missing > self.room_to_grow());
             let Err(refusal) = self.grow(&guard, missing, by) else {
                 continue;
             };
             drop(guard);
             // A holder that the upstream asked for memory may have freed blocks of this pool.
-            if attempt() == 0 {
+            if try_take() == 0 {
                 return Ok(());
             }
+            let bytes = count * self.config.stride;
+            let refusal = refusal.with_requested(bytes);
+            // A budget that has shrunk may allow less than the pool already holds.
+            let held = self.table.lock().total * self.config.stride;
+            if refusal
+                .limit()
+                .is_some_and(|(_, limit)| limit.max(held) < bytes)
+            {
+                wait::cannot_fit();
+                return Err(refusal);
+            }
+            if !is_at_limit && wait::joins() == joins {
+                wait::poll_again(wait::UPSTREAM_POLL);
+            }
+            join();
             let could_fit = self.table.lock().taken() + count <= self.config.max_blocks;
             // Other threads can go on freeing and taking blocks without ever leaving enough.
             late_rounds += u32::from(wait_until.has_passed());
             let can_wait = could_fit && late_rounds < MAX_LATE_ROUNDS;
-            if can_wait && self.wait_for_streams(reuses, missing, wait_until)? {
-                continue;
-            }
-            if refusal.kind() != ErrorKind::OutOfMemory
-                || !deadline.is_some_and(|deadline| backoff.pause(deadline))
-            {
-                return Err(refusal.with_requested(count * self.config.stride));
+            if !(can_wait && self.wait_for_streams(reuses, missing, wait_until)?) {
+                return Err(refusal);
             }
         }
     }
 
-    /// Waits a little for the streams that hold free blocks, and returns whether there are any.
-    /// If it can, it lets `requester` do the waiting on the device.
+    /// Waits a little for the streams that hold free blocks, and returns whether to try again at
+    /// once. If it can, it lets `requester` do the waiting on the device.
     fn wait_for_streams(
         &self,
         requester: Option<&Stream>,
@@ -151,10 +182,14 @@ impl Shared {
         if requester.is_some_and(|requester| fences.wait_on_device(requester, enough)) {
             return Ok(true);
         }
-        match fences.wait_any(None, by.min(UPSTREAM_WAIT.into()))? {
+        match (self.waiters).timed(|| fences.wait_any(None, wait::fence_wait(by)))? {
             Outcome::Running if by.has_passed() => {
                 let detail = "the free blocks are in use on a stream";
                 Err(Error::new(ErrorKind::TimedOut, "allocate blocks", detail))
+            }
+            Outcome::Running if wait::can_wait() => {
+                wait::poll_again(wait::FENCE_POLL);
+                Ok(false)
             }
             Outcome::Released | Outcome::Running => Ok(true),
             Outcome::Nothing => Ok(false),

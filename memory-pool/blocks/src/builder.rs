@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memory_core_handles::internal::ForkStamp;
 use memory_core_handles::internal::spin::SpinLock;
+use memory_core_handles::internal::wait::WaitQueue;
 use memory_core_handles::{Access, Backend, Error, Label, Memory, Result};
 
 use super::TensorBlockPool;
@@ -109,6 +110,7 @@ impl TensorBlockPoolBuilder {
         }
         TensorBlockPool::start(Arc::new(Shared {
             table: SpinLock::new(Table::new(config.stride, access == Access::Opaque)),
+            waiters: WaitQueue::new(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             config,
             kind,

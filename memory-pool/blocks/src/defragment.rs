@@ -9,7 +9,7 @@ use memory_pool_staging::internal::copy_through_heap;
 use super::maintenance::MaintenanceGuard;
 use super::raw_block::RawBlock;
 use super::records::{BlockState, FreeSlot};
-use super::shared::{PoolTable, Shared};
+use super::shared::{LINE, PoolTable, Shared};
 
 /// The caller keeps the pool open.
 pub(super) fn run(pool: &Shared) -> Result<usize> {
@@ -42,6 +42,7 @@ impl Drop for Relocation<'_> {
             if self.is_copied {
                 // The copy waited for the block's streams, so its old position is idle.
                 mem::swap(&mut block.position, &mut hole.position);
+                table.counts.moved += 1;
             }
             table.records.all()[block.id as usize].state = BlockState::Unpinned;
             table.unpinned_positions[block.id as usize] = block.position;
@@ -51,6 +52,8 @@ impl Drop for Relocation<'_> {
         table
             .records
             .edit_idle(|idle| idle.rotate_right(self.pairs.len()));
+        drop(table);
+        self.pool.waiters.wake(LINE);
     }
 }
 

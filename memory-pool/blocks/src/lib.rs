@@ -18,6 +18,8 @@ mod builder;
 mod defragment;
 mod handles;
 mod maintenance;
+#[cfg(all(test, loom))]
+mod model;
 mod pool;
 mod raw_block;
 mod records;

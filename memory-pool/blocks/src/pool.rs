@@ -8,12 +8,16 @@ use std::{fmt, slice};
 use memory_core_handles::internal::Backoff;
 use memory_core_handles::internal::ordering::{CaptureHost, CaptureScope};
 use memory_core_handles::internal::spin::SpinLock;
-use memory_core_handles::{Deadline, Error, ErrorKind, Label, RegionExt, Request, Result, Stream};
+use memory_core_handles::internal::wait::{self, OwnedRequest};
+use memory_core_handles::{
+    Deadline, Error, ErrorKind, Label, Measure, Metric, RegionExt, Request, Result, Stream,
+};
 
 use super::maintenance::MaintenanceGuard;
 use super::raw_block::RawBlock;
 use super::records::{BlockState, FreeSlot};
-use super::shared::{PoolTable, Shared, unlock};
+use super::shared::{LINE, PoolTable, Shared, tear_down};
+use super::snapshot;
 use super::{BlockHandle, BlockPin, BlockPoolStats, MemoryBlock, PoolBlock, ReservedBlock};
 
 /// Equal blocks of any backend's memory. Clones are the same pool.
@@ -47,9 +51,11 @@ struct OpenPool(Arc<Shared>);
 
 impl Drop for OpenPool {
     fn drop(&mut self) {
-        if let Some(mut table) = self.0.lock_to_drop() {
+        if let Some(mut table) = self.0.lock_to_drop(&[]) {
             table.closed = true;
-            unlock(table);
+            let remains = table.take_remains();
+            drop(table);
+            tear_down(remains);
         }
     }
 }
@@ -63,6 +69,14 @@ impl CaptureHost for OpenPool {
 
     fn is_busy(table: &PoolTable) -> bool {
         table.in_maintenance
+    }
+
+    fn resume(&self) {
+        self.0.waiters.wake(LINE);
+    }
+
+    fn after_scope(&self) {
+        self.0.waiters.wake(LINE);
     }
 }
 
@@ -93,16 +107,20 @@ impl TensorBlockPool {
     #[inline(always)]
     pub fn alloc(&self, owner: impl Into<Label>) -> Result<PoolBlock> {
         let owner = owner.into();
-        loop {
-            let mut table = self.shared.table.lock();
-            if let Some(slot) = table.records.pop_idle() {
-                table.note_taken(slot, BlockState::Pinned, owner);
-                // SAFETY: the slot has just left the idle blocks, and is counted as taken.
-                return Ok(PoolBlock(unsafe { RawBlock::new(&table, slot) }));
-            }
+        let mut table = self.shared.table.lock();
+        let slot = if self.shared.waiters.is_empty()
+            && let Some(slot) = table.records.pop_idle()
+        {
+            table.note_taken(slot, BlockState::Pinned, owner);
+            slot
+        } else {
             drop(table);
-            self.shared.make_room_for_one()?;
-        }
+            let slot = self.shared.take_one(owner)?;
+            table = self.shared.table.lock();
+            slot
+        };
+        // SAFETY: the slot has left the idle blocks, is counted as taken, and has no other owner.
+        Ok(PoolBlock(unsafe { RawBlock::new(&table, slot) }))
     }
 
     /// Allocates `count` blocks, or none.
@@ -135,6 +153,45 @@ impl TensorBlockPool {
             }
         }
         Ok(blocks)
+    }
+
+    /// Allocates one block, and waits for as long as that takes. See
+    /// [`alloc_with_async`](Self::alloc_with_async).
+    pub fn alloc_async(
+        &self,
+        owner: impl Into<Label>,
+    ) -> impl Future<Output = Result<PoolBlock>> + Send {
+        let blocks = self.alloc_many_async(owner.into(), 1);
+        async { Ok(blocks.await?.swap_remove(0)) }
+    }
+
+    /// Allocates `count` blocks or none, and waits for as long as that takes. See
+    /// [`alloc_with_async`](Self::alloc_with_async).
+    pub fn alloc_many_async(
+        &self,
+        owner: impl Into<Label>,
+        count: usize,
+    ) -> impl Future<Output = Result<Vec<PoolBlock>>> + Send {
+        let (pool, request) = (self.clone(), Request::new(0).with_label(owner));
+        let request = request.with_deadline(Deadline::NEVER);
+        let attempt = move || (pool.shared).take(count, BlockState::Pinned, &request, PoolBlock);
+        wait::in_turn_async(Deadline::NEVER, true, attempt)
+    }
+
+    /// Like [`alloc_with`](Self::alloc_with), on any executor. It takes its place among the waiting
+    /// requests when it is first polled, and waits until the request's deadline, or with none until
+    /// it is dropped. Dropping it frees whatever it has got.
+    ///
+    /// A poll takes only blocks that are free. Anything that could block, such as growing, zeroing
+    /// or asking other holders for memory, runs on a shared background thread.
+    pub async fn alloc_with_async(&self, request: Request<'_>) -> Result<Vec<PoolBlock>> {
+        let can_try_now = !request.is_zeroed();
+        let (pool, request) = (self.clone(), OwnedRequest::new(request));
+        let deadline = request.deadline();
+        wait::in_turn_async(deadline, can_try_now, move || {
+            pool.alloc_with(request.get())
+        })
+        .await
     }
 
     /// Prepares for a CUDA or HIP graph capture on `stream`, as
@@ -261,6 +318,16 @@ impl TensorBlockPool {
             return Err(Error::new(ErrorKind::Unsupported, "defragment", detail));
         }
         super::defragment::run(&self.shared)
+    }
+}
+
+impl Measure for TensorBlockPool {
+    fn measure(&self, report: &mut dyn FnMut(Metric<'_>)) {
+        let table = self.shared.table.lock();
+        let (stats, counts) = (table.stats(), (table.hits(), table.counts));
+        drop(table);
+        let metrics = snapshot::metrics(stats, counts, self.shared.waiters.stats(), self.stride());
+        metrics.into_iter().for_each(report);
     }
 }
 

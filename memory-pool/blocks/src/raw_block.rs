@@ -5,14 +5,14 @@ use std::any::Any;
 use std::ptr::NonNull;
 use std::{fmt, mem, slice};
 
-use memory_core_handles::internal::ordering::{Fences, find_members};
+use memory_core_handles::internal::ordering::Fences;
 use memory_core_handles::{
     MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut, Span, StorageKind, Stream,
     StreamSet,
 };
 
 use super::records::{FreeSlot, Position};
-use super::shared::{Chunk, PoolTable, Shared, unlock};
+use super::shared::{Chunk, LINE, PoolTable, Shared, tear_down};
 
 /// Dropping a raw block leaks it. Each public handle returns it to the table in its own way.
 pub(super) struct RawBlock {
@@ -97,6 +97,7 @@ impl RawBlock {
         if self.streams.is_empty()
             && let Some(mut table) = self.pool().table.try_lock()
             && !table.closed
+            && self.pool().waiters.is_empty()
             && table.records.can_push_fast()
         {
             table.release(slot, &[]);
@@ -119,21 +120,24 @@ impl RawBlock {
         let (single, many) = (self.streams.take_single(), self.streams.take());
         let streams = single.as_ref().map_or(&many[..], slice::from_ref);
         let slot = self.slot();
-        let Some(mut table) = self.pool().lock_to_drop() else {
-            return;
-        };
-        if table.pending.is_capturing() && !self.pool().fork_stamp.is_inherited() {
-            drop(table);
-            find_members(&self.pool().table, streams);
-            table = self.pool().table.lock();
+        let (pool, is_due, remains);
+        {
+            let Some(mut table) = self.pool().lock_to_drop(streams) else {
+                return;
+            };
+            update(&mut table, slot, streams);
+            // Once the table is unlocked, nothing else keeps the pool alive for this block.
+            is_due = table.pending.is_due() && !table.is_unreachable();
+            let is_needed = is_due || !self.pool().waiters.is_empty();
+            pool = is_needed.then(|| self.chunk().pool.clone());
+            remains = table.take_remains();
         }
-        update(&mut table, slot, streams);
-        // Once the table is unlocked, nothing else keeps the pool alive for this block.
-        let is_due = table.pending.is_due() && !table.is_unreachable();
-        let pool = is_due.then(|| self.chunk().pool.clone());
-        unlock(table);
+        tear_down(remains);
         if let Some(pool) = pool.filter(|pool| !pool.fork_stamp.is_inherited()) {
-            Fences(&pool.table).record_due();
+            pool.waiters.wake(LINE);
+            if is_due {
+                Fences(&pool.table).record_due();
+            }
         }
     }
 }

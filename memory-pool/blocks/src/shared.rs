@@ -2,25 +2,29 @@
 //!
 //! This file holds a deliberate cycle of ownership: the pool's table owns each [`Chunk`], and each
 //! chunk owns a reference to the pool. A block can then reach its pool through a plain pointer to
-//! its chunk, so allocating and freeing it changes no reference count. [`unlock`] breaks the cycle
+//! its chunk, so allocating and freeing it changes no reference count. [`tear_down`] breaks the cycle
 //! once the last `TensorBlockPool` and the last block are gone.
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use memory_core_handles::internal::ordering::Fences;
+use memory_core_handles::internal::ordering::{Fences, lock_for};
 use memory_core_handles::internal::spin::{Guard, SpinLock};
-use memory_core_handles::internal::{ForkStamp, wait_for_streams};
+use memory_core_handles::internal::wait::{self, WaitQueue};
+use memory_core_handles::internal::{ForkStamp, log_safely, wait_for_streams};
 use memory_core_handles::{
-    Access, Deadline, Error, ErrorKind, Reclaim, RegionExt, Result, StorageKind,
+    Access, Deadline, Error, ErrorKind, Reclaim, RegionExt, Result, StorageKind, Stream,
 };
 
 use super::backing::{Backing, Extent};
-use super::maintenance::MaintenanceGuard;
-use super::table::Table;
+use super::maintenance::{MaintenanceGuard, may_wait};
+use super::table::{Remains, Table};
 
 pub(super) type PoolTable = Table<Arc<Chunk>>;
+
+/// A block pool has one limit, so its queue has one line.
+pub(super) const LINE: usize = 0;
 
 /// Neighbouring blocks that are allocated from the backend and released together.
 pub(super) struct Chunk {
@@ -44,6 +48,7 @@ pub(super) struct Config {
 
 pub(super) struct Shared {
     pub(super) table: SpinLock<PoolTable>,
+    pub(super) waiters: WaitQueue,
     /// Tells this pool's handles from those of any other.
     pub(super) serial: u64,
     pub(super) config: Config,
@@ -60,6 +65,11 @@ impl Shared {
         let _ = Fences(&self.table).poll(None);
     }
 
+    /// How many more blocks its limit allows.
+    pub(super) fn room_to_grow(&self) -> usize {
+        self.config.max_blocks - self.table.lock().total
+    }
+
     /// Adds one chunk towards `missing` blocks, unless that many more would pass the limit.
     pub(super) fn grow(
         self: &Arc<Self>,
@@ -67,7 +77,7 @@ impl Shared {
         missing: usize,
         by: Option<Deadline>,
     ) -> Result<()> {
-        let room = self.config.max_blocks - self.table.lock().total;
+        let room = self.room_to_grow();
         if missing > room {
             return Err(self.full(missing));
         }
@@ -105,7 +115,7 @@ impl Shared {
             extent,
         });
         self.table.lock().add_chunk(chunk, number, blocks);
-        tracing::debug!(blocks, total = total + blocks, "a block pool grew");
+        log_safely(|| tracing::debug!(blocks, total = total + blocks, "a block pool grew"));
         Ok(())
     }
 
@@ -127,21 +137,20 @@ impl Shared {
         // end of a reserved range, and the guard excludes other changes.
         unsafe { release_chunks(chunks) };
         if blocks > 0 {
-            tracing::debug!(blocks, "a block pool shrank");
+            log_safely(|| tracing::debug!(blocks, "a block pool shrank"));
         }
         blocks * self.config.stride
     }
 
-    /// Locks the table for a destructor. A forked child may have inherited the lock from a thread
-    /// that it does not have, so there the block is leaked rather than waited for.
+    /// Locks the table for the destructor of something that `streams` use. A forked child may have
+    /// inherited the lock from a thread that it does not have, so there the block is leaked rather
+    /// than waited for.
     #[inline]
-    pub(super) fn lock_to_drop(&self) -> Option<Guard<'_, PoolTable>> {
-        self.table.try_lock().or_else(|| self.wait_to_drop())
-    }
-
-    #[cold]
-    fn wait_to_drop(&self) -> Option<Guard<'_, PoolTable>> {
-        (!self.fork_stamp.is_inherited()).then(|| self.table.lock())
+    pub(super) fn lock_to_drop(&self, streams: &[Stream]) -> Option<Guard<'_, PoolTable>> {
+        match self.fork_stamp.is_inherited() {
+            true => self.table.try_lock(),
+            false => Some(lock_for(&self.table, streams)),
+        }
     }
 
     #[cold]
@@ -161,14 +170,25 @@ impl Shared {
 
 impl Reclaim for Shared {
     fn reclaim(&self, bytes: usize, _deadline: Deadline) -> usize {
-        // This thread may hold the guard already, if the pool's own growth caused the reclaim.
-        let Some(guard) = MaintenanceGuard::try_take(&self.table) else {
-            return 0;
-        };
         let enough = bytes.div_ceil(self.config.stride);
-        let released = self.shrink(&guard, enough, self.config.initial_blocks);
-        drop(guard);
-        unlock(self.table.lock());
+        // This thread may hold the guard already, if the pool's own growth caused the reclaim.
+        let guard = MaintenanceGuard::try_take(&self.table);
+        let is_busy_elsewhere = guard.is_none() && may_wait();
+        let released = guard.map_or(0, |it| self.shrink(&it, enough, self.config.initial_blocks));
+        let mut table = self.table.lock();
+        let has_streams = table.pending.streams().next().is_some();
+        let (could_give, remains) = (
+            table.total > self.config.initial_blocks,
+            table.take_remains(),
+        );
+        drop(table);
+        tear_down(remains);
+        if released < bytes && could_give {
+            self.waiters.join_from_reclaim(LINE);
+            if is_busy_elsewhere || has_streams {
+                wait::poll_again(wait::UPSTREAM_POLL);
+            }
+        }
         released
     }
 
@@ -177,29 +197,20 @@ impl Reclaim for Shared {
     }
 }
 
-/// Unlocks the table, and gives all the memory back if nothing can reach it any more. The pool
-/// may be gone afterwards, unless the caller owns a reference to it.
+/// Releases the chunks of an unreachable pool, or leaks them if a stream may still be using them.
+///
+/// That may free the pool, as may another thread once the table is unlocked. So a caller that owns
+/// no reference to the pool must hold the table's guard only in a local variable, whose scope ends
+/// first: a reference that is an argument, even of `drop`, has to stay valid for the whole call.
 #[inline]
-pub(super) fn unlock(table: Guard<'_, PoolTable>) {
-    if table.is_unreachable() && !table.in_maintenance {
-        tear_down(table);
+pub(super) fn tear_down(remains: Option<Remains<Arc<Chunk>>>) {
+    if let Some(remains) = remains {
+        release_remains(remains);
     }
 }
 
-/// Releases the chunks of an unreachable pool, or leaks them if a stream may still be using them.
 #[cold]
-fn tear_down(mut table: Guard<'_, PoolTable>) {
-    table.in_maintenance = true;
-    let unpinned = table.unpinned_streams.values().flatten();
-    let mut streams = Vec::new();
-    for stream in table.pending.streams().chain(unpinned) {
-        if !streams.contains(stream) {
-            streams.push(stream.clone());
-        }
-    }
-    let chunks: ManuallyDrop<Vec<_>> =
-        ManuallyDrop::new(table.chunks.drain(..).rev().flatten().collect());
-    drop(table);
+fn release_remains(Remains { chunks, streams }: Remains<Arc<Chunk>>) {
     let defers_its_free = |chunk: &Arc<Chunk>| {
         let block = chunk.extent.block.as_ref();
         block.is_some_and(|block| streams.iter().all(|on| block.use_on(on).is_ok()))

@@ -1,5 +1,7 @@
 //! What a block pool reports about itself.
 
+use memory_core_handles::Metric;
+use memory_core_handles::internal::wait::WaitStats;
 use serde::{Deserialize, Serialize};
 
 /// What a block is being used for.
@@ -54,4 +56,39 @@ impl BlockPoolStats {
     pub fn utilization(&self) -> f64 {
         (self.allocated_blocks + self.reserved_blocks) as f64 / self.total_blocks.max(1) as f64
     }
+}
+
+/// What a pool has done off its fast paths, in blocks.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    /// Asked for by requests that could not be served at once, and got by them in the end.
+    pub(super) misses: u64,
+    pub(super) late_takes: u64,
+    pub(super) grown: u64,
+    pub(super) moved: u64,
+}
+
+#[rustfmt::skip]
+pub(super) fn metrics(
+    stats: BlockPoolStats,
+    (hits, counts): (u64, Counts),
+    waits: WaitStats,
+    stride: usize,
+) -> [Metric<'static>; 11] {
+    let gauge = |name, help, value: usize| Metric::gauge(name, help, value as u64);
+    let bytes = |name, help, blocks: u64| Metric::counter(name, help, blocks * stride as u64);
+    let released = counts.grown - stats.total_blocks as u64;
+    [
+        gauge("memory_block_pool_free_blocks", "Held by nobody.", stats.free_blocks),
+        gauge("memory_block_pool_allocated_blocks", "Holding data.", stats.allocated_blocks),
+        gauge("memory_block_pool_reserved_blocks", "Set aside.", stats.reserved_blocks),
+        gauge("memory_block_pool_peak_blocks", "The most that were taken.", stats.peak_blocks),
+        gauge("memory_block_pool_waiting_requests", "In the queue now.", waits.waiting),
+        Metric::counter("memory_block_pool_hits", "Blocks that were taken at once.", hits),
+        Metric::counter("memory_block_pool_misses", "All others asked for.", counts.misses),
+        bytes("memory_block_pool_grown_bytes", "Taken from the upstream.", counts.grown),
+        bytes("memory_block_pool_released_bytes", "Given back to it.", released),
+        bytes("memory_block_pool_moved_bytes", "Moved to defragment.", counts.moved),
+        Metric::time("memory_block_pool_wait_seconds", "Waited for blocks.", waits.waited),
+    ]
 }

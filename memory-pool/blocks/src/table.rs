@@ -1,17 +1,24 @@
 //! The bookkeeping of a block pool: the position and the state of each block id.
 
 use std::collections::{HashMap, TryReserveError, VecDeque};
+use std::mem::ManuallyDrop;
 
 use memory_core_handles::internal::ordering::{
     FreeLists, InFlight, ListId, PendingFrees, SetId, Stamp,
 };
 use memory_core_handles::{Label, Stream};
 
-use super::BlockPoolStats;
 use super::records::{BlockState, FreeSlot, Position, Record, Records, reserve_capacity};
+use super::snapshot::{BlockPoolStats, Counts};
 
 /// The free blocks of one stream or graph capture, oldest first. Each is recorded as free.
 type FreeList = VecDeque<(FreeSlot, Option<Stamp>)>;
+
+/// The memory of an unreachable pool, and the streams that may still be using it.
+pub(super) struct Remains<C> {
+    pub(super) chunks: ManuallyDrop<Vec<C>>,
+    pub(super) streams: Vec<Stream>,
+}
 
 /// The table stores a `C` for each chunk, and never looks inside it.
 ///
@@ -25,6 +32,7 @@ pub(super) struct Table<C> {
     returns: u64,
     /// The reservations that ended without an allocation.
     cancellations: u64,
+    pub(super) counts: Counts,
     reserved: usize,
     unpinned: usize,
     peak: usize,
@@ -56,6 +64,7 @@ impl<C> Table<C> {
             takes: 0,
             returns: 0,
             cancellations: 0,
+            counts: Counts::default(),
             reserved: 0,
             unpinned: 0,
             peak: 0,
@@ -173,6 +182,32 @@ impl<C> Table<C> {
         self.closed && self.taken() == self.unpinned
     }
 
+    /// Takes all the chunks, the last first, if the pool is unreachable and no other thread has
+    /// taken them or is changing them.
+    #[inline]
+    pub(super) fn take_remains(&mut self) -> Option<Remains<C>> {
+        (self.is_unreachable() && !self.in_maintenance).then(|| self.remains())
+    }
+
+    #[cold]
+    fn remains(&mut self) -> Remains<C> {
+        self.in_maintenance = true;
+        let unpinned = self.unpinned_streams.values().flatten();
+        let mut streams = Vec::new();
+        for stream in self.pending.streams().chain(unpinned) {
+            if !streams.contains(stream) {
+                streams.push(stream.clone());
+            }
+        }
+        let chunks = ManuallyDrop::new(self.chunks.drain(..).rev().flatten().collect());
+        Remains { chunks, streams }
+    }
+
+    /// The blocks that were taken at once, out of those that were free.
+    pub(super) fn hits(&self) -> u64 {
+        self.takes - self.counts.late_takes
+    }
+
     /// Makes room for a chunk of `blocks`, and returns the number that it must have.
     pub(super) fn prepare_chunk(&mut self, blocks: usize) -> Result<u32, TryReserveError> {
         let known = self.unpinned_positions.len();
@@ -205,6 +240,7 @@ impl<C> Table<C> {
         }
         self.records.edit_idle(|idle| idle[first..].reverse());
         self.total += blocks;
+        self.counts.grown += blocks as u64;
         match self.vacant_chunks.pop() {
             Some(number) => self.chunks[number as usize] = Some(chunk),
             None => self.chunks.push(Some(chunk)),

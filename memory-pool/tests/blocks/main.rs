@@ -3,6 +3,9 @@
 #[cfg(feature = "allocator-api2")]
 mod collections;
 mod dlpack;
+#[path = "../budgets/executor.rs"]
+#[allow(dead_code)]
+mod executor;
 mod faults;
 mod gather;
 #[cfg(feature = "bytes")]

@@ -121,3 +121,18 @@ fn moving_shrinking_and_dropping_wait_for_the_streams() {
         assert!(lazy.passed() > passed && faults.is_clean());
     }
 }
+
+#[test]
+fn a_future_waits_for_a_busy_stream_without_blocking_its_poll() {
+    let pool = TensorBlockPool::new(Pretend::device(), 64, 1).unwrap();
+    let (lazy, stream) = Lazy::with_stream();
+    drop(
+        pool.alloc_with(Request::new(64).on_stream(&stream))
+            .unwrap(),
+    );
+    let mut task = crate::executor::start(pool.alloc_async("next"));
+    crate::executor::eventually(|| lazy.recorded() > 0);
+    assert!(task.waits());
+    lazy.catch_up();
+    task.finish().unwrap();
+}

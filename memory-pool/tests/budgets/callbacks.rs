@@ -6,7 +6,8 @@ use std::time::Duration;
 use memory_core::Reclaim;
 use memory_core::prelude::*;
 use memory_host::HostBackend;
-use memory_pool::{TensorBlockPool, Tiers};
+use memory_pool::{Pool, TensorBlockPool, Tiers};
+use memory_telemetry::Tracker;
 
 use crate::{MIB, budget};
 
@@ -23,7 +24,7 @@ impl<F: Fn(Deadline) -> usize + Send + Sync> Reclaim for Holder<F> {
 }
 
 /// A holder, which answers for as long as it is kept.
-fn holder(
+pub(crate) fn holder(
     subscribe: impl FnOnce(Weak<dyn Reclaim>),
     answer: impl Fn(Deadline) -> usize + Send + Sync + 'static,
 ) -> Arc<dyn Reclaim> {
@@ -89,4 +90,24 @@ fn a_holder_that_spills_into_the_tiers_that_ask_it_gets_an_error_and_no_deadlock
     let _sort = holder(|it| lease.subscribe(it), spill);
     assert_eq!(tiers.alloc(MIB).unwrap().size(), MIB);
     assert_eq!(lease.bytes(), 0);
+}
+
+#[test]
+fn a_holder_that_enters_the_growing_pool_again_does_not_wait_for_that_growth() {
+    let budget = budget(4 * MIB);
+    let upstream = Memory::new(Tracker::new(budget.wrap("pool", HostBackend::new())));
+    let pool = Memory::new(Pool::new(upstream.clone()).unwrap());
+    let lease = budget.lease("full", 4 * MIB as u64).unwrap();
+    let inside = pool.clone();
+    let enter_again = move |_| {
+        let request = Request::new(4096).with_label("inside");
+        assert!(inside.alloc_with(request).is_err());
+        0
+    };
+    let _holder = holder(|it| lease.subscribe(it), enter_again);
+    let request = Request::new(4096).with_label("outside");
+    assert!(pool.alloc_with(request).is_err());
+    // Each round of waiting would have asked the upstream once more.
+    let refusals = upstream.usage_of("inside").failed_allocations;
+    assert!((1..100).contains(&refusals), "{refusals}");
 }

@@ -2,9 +2,18 @@
 #![cfg(all(feature = "telemetry", not(loom)))]
 
 mod callbacks;
+mod executor;
 mod fork;
+mod futures;
+mod metrics;
+mod order;
 mod pools;
+mod queries;
+mod stacks;
+mod starvation;
+mod subscribers;
 mod tiers;
+mod tracking;
 
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 

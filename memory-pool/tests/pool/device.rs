@@ -19,6 +19,7 @@ pub(crate) struct Work {
     /// Fences recorded and polled.
     pub(crate) calls: AtomicU64,
     pub(crate) broken: AtomicBool,
+    pub(crate) panics: AtomicBool,
     /// Each wait for a fence finishes one piece of work.
     pub(crate) finishes_when_awaited: AtomicBool,
 }
@@ -72,6 +73,7 @@ struct Mark(Arc<Work>, u64);
 unsafe impl Signal for Mark {
     fn poll(&self) -> Progress {
         self.0.calls.fetch_add(1, SeqCst);
+        assert!(!self.0.panics.load(SeqCst), "the fence is set to panic");
         if self.0.has_finished(self.1) {
             Progress::Done
         } else {

@@ -3,12 +3,16 @@
 mod addresses;
 mod arena;
 mod device;
+#[path = "../budgets/executor.rs"]
+#[allow(dead_code)]
+mod executor;
 mod faults;
 mod giving_back;
 mod heap;
 mod holders;
 mod limits;
 mod model;
+mod panics;
 mod streams;
 mod threads;
 mod waste;

@@ -302,3 +302,19 @@ proptest! {
         run(access, if pages { Growth::Pages } else { Growth::Chunks }, &steps);
     }
 }
+
+#[test]
+fn a_future_waits_for_a_busy_stream_without_blocking_its_poll() {
+    let pool = Pool::builder(Device::new(Access::Direct)).limit(MIB);
+    let pool = Memory::new(pool.build().unwrap());
+    let (stream, work) = stream();
+    let block = pool
+        .alloc_with(Request::new(MIB).on_stream(&stream))
+        .unwrap();
+    work.queue();
+    drop(block);
+    let mut task = crate::executor::start(pool.alloc_async(MIB));
+    assert!(task.waits());
+    work.finish();
+    task.finish().unwrap();
+}

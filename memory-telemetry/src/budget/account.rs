@@ -1,18 +1,19 @@
-//! An account tree that threads share: its lock, and waking the threads that wait for room.
+//! An account tree that threads share: its lock, and the queue of requests that wait for room.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, TryLockError, Weak};
 use std::time::Duration;
 
 #[cfg(all(test, loom))]
-use loom::sync::{Condvar, Mutex, MutexGuard};
+use loom::sync::{Mutex, MutexGuard};
 #[cfg(not(all(test, loom)))]
-use std::sync::{Condvar, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
 use memory_core_handles::internal::{Backoff, ForkStamp};
 use memory_core_handles::{Deadline, Reclaim};
 
 use super::account_tree::{AccountTree, Entry, Id, Role};
+use super::wait::WaitQueue;
 
 /// In a forked child, a lock that is held for this long belongs to a thread of the parent.
 const ORPHANED_AFTER: Duration = Duration::from_secs(1);
@@ -21,7 +22,8 @@ const ORPHANED_AFTER: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 struct SharedAccounts {
     tree: Mutex<AccountTree>,
-    has_room: Condvar,
+    /// A request waits in the line of the account whose limit it does not fit.
+    waiters: WaitQueue,
     stamp: ForkStamp,
     is_orphaned: AtomicBool,
 }
@@ -52,7 +54,19 @@ impl Account {
 
     /// Changes the limit or the role, either of which may make room.
     pub(super) fn update(&self, change: impl FnOnce(&mut Entry)) {
-        self.update_and_notify(|tree| change(tree.entry_mut(self.id)));
+        if let Some(mut tree) = self.shared.lock_unless_orphaned() {
+            change(tree.entry_mut(self.id));
+        }
+        // A budget's role also decides how much of the resource it may use.
+        self.waiters().wake_lines(&self.waiters().keys());
+    }
+
+    pub(super) fn waiters(&self) -> &WaitQueue {
+        &self.shared.waiters
+    }
+
+    pub(super) fn shares_tree_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
     }
 
     /// Whether the tree belongs to the process from which this one was forked.
@@ -61,36 +75,31 @@ impl Account {
     }
 
     pub(super) fn subscribe(&self, holder: Weak<dyn Reclaim>) {
-        let mut tree = self.tree();
-        let subscribers = &mut tree.entry_mut(self.id).subscribers;
-        subscribers.retain(|known| known.strong_count() > 0);
-        if !subscribers.iter().any(|known| known.ptr_eq(&holder)) {
-            subscribers.push(holder);
-        }
+        self.make_room(|tree| {
+            let subscribers = &mut tree.entry_mut(self.id).subscribers;
+            subscribers.retain(|known| known.strong_count() > 0);
+            if !subscribers.iter().any(|known| known.ptr_eq(&holder)) {
+                subscribers.push(holder);
+            }
+        });
     }
 
     pub(super) fn uncharge(&self, bytes: u64) {
-        self.update_and_notify(|tree| tree.uncharge(self.id, bytes));
+        self.make_room(|tree| tree.uncharge(self.id, bytes));
     }
 
-    /// Unlocks `tree` and sleeps until room may have been made, or for `timeout`.
-    pub(super) fn wait_for_room(&self, mut tree: MutexGuard<'_, AccountTree>, timeout: Duration) {
-        tree.waiters += 1;
-        let woken = self.shared.has_room.wait_timeout(tree, timeout);
-        woken.unwrap_or_else(PoisonError::into_inner).0.waiters -= 1;
-    }
-
-    fn update_and_notify(&self, change: impl FnOnce(&mut AccountTree)) {
+    /// Makes a change that may help the requests that wait under any limit above this account.
+    fn make_room(&self, change: impl FnOnce(&mut AccountTree)) {
         let Some(mut tree) = self.shared.lock_unless_orphaned() else {
             return;
         };
-        change(&mut tree);
-        let has_waiters = tree.waiters > 0;
-        drop(tree);
-        if has_waiters {
-            // Waiters want different amounts under different limits, so any may be the one to fit.
-            self.shared.has_room.notify_all();
+        if self.waiters().is_empty() {
+            return change(&mut tree);
         }
+        let lines: Vec<Id> = tree.charged_path(self.id).collect();
+        change(&mut tree);
+        drop(tree);
+        self.waiters().wake_lines(&lines);
     }
 }
 
@@ -98,7 +107,7 @@ impl SharedAccounts {
     fn new() -> Arc<Self> {
         Arc::new(Self {
             tree: Mutex::default(),
-            has_room: Condvar::new(),
+            waiters: WaitQueue::new(),
             stamp: ForkStamp::now(),
             is_orphaned: AtomicBool::new(false),
         })
@@ -131,6 +140,6 @@ impl SharedAccounts {
 
 impl Drop for Account {
     fn drop(&mut self) {
-        self.update_and_notify(|tree| tree.close(self.id));
+        self.make_room(|tree| tree.close(self.id));
     }
 }

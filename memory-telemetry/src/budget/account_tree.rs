@@ -1,5 +1,6 @@
 //! A tree of accounts, each of which counts the bytes that are charged beneath it.
 
+use std::collections::BTreeSet;
 use std::iter;
 use std::sync::Weak;
 
@@ -41,7 +42,11 @@ pub(super) struct Entry {
     pub(super) eager: u64,
     /// Oldest first, which in a stack of wrappers is lowest first.
     pub(super) subscribers: Vec<Weak<dyn Reclaim>>,
+    /// For a holder whose memory another holder is charged for, the innermost account that counts
+    /// that charge. Its own charges stop beneath that account.
+    counted_from: Option<Id>,
     parent: Option<Id>,
+    children: BTreeSet<Id>,
 }
 
 /// The limit that refused a charge.
@@ -54,14 +59,14 @@ pub(super) struct Shortage {
     pub(super) is_resource: bool,
     /// The charge would not fit even if everything that could be released were.
     pub(super) can_never_fit: bool,
+    /// Earlier requests wait under this limit, whether or not the charge would fit.
+    pub(super) is_queued: bool,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct AccountTree {
     entries: Vec<Entry>,
     closed: Vec<Id>,
-    /// The threads that wait for room; with none, a release makes no system call.
-    pub(super) waiters: usize,
     /// The calls to its holders that are in progress.
     pub(super) reclaims: usize,
 }
@@ -76,20 +81,27 @@ impl AccountTree {
             peak: 0,
             eager: 0,
             subscribers: Vec::new(),
+            counted_from: None,
             parent,
+            children: BTreeSet::new(),
         };
-        if let Some(id) = self.closed.pop() {
-            self.entries[id] = entry;
-            return id;
+        let id = self.closed.pop().unwrap_or(self.entries.len());
+        match self.entries.get_mut(id) {
+            Some(closed) => *closed = entry,
+            None => self.entries.push(entry),
         }
-        self.entries.push(entry);
-        self.entries.len() - 1
+        if let Some(parent) = parent {
+            self.entries[parent].children.insert(id);
+        }
+        id
     }
 
     /// Gives back what the account holds. Every account beneath it has been closed.
     pub(super) fn close(&mut self, id: Id) {
         self.uncharge(id, u64::MAX);
-        self.entries[id].parent = None;
+        if let Some(parent) = self.entries[id].parent.take() {
+            self.entries[parent].children.remove(&id);
+        }
         self.entries[id].subscribers.clear();
         self.closed.push(id);
     }
@@ -102,28 +114,47 @@ impl AccountTree {
         &mut self.entries[id]
     }
 
-    /// Charges `id` and every account above it, or none. `kept` is what `id` holds and cannot
-    /// release while it waits.
-    ///
-    /// Of several shortages it gives the innermost, because room made there is room in all.
-    pub(super) fn charge(&mut self, id: Id, bytes: u64, kept: u64) -> Result<(), Shortage> {
-        let shortages = self.limits(id).filter_map(|(account, limit)| {
+    /// How a charge of `bytes` to `id` stands with each limit, from the inside out. `kept` is what
+    /// `id` holds and cannot release while it waits.
+    #[inline]
+    pub(super) fn shortages(
+        &self,
+        id: Id,
+        bytes: u64,
+        kept: u64,
+    ) -> impl Iterator<Item = Shortage> {
+        self.limits(id).map(move |(account, limit)| {
             let Entry { held, role, .. } = self.entries[account];
             let missing = (u128::from(held) + u128::from(bytes)).saturating_sub(limit.into());
-            (missing > 0).then(|| Shortage {
+            Shortage {
                 account,
                 limit,
                 held,
                 missing: missing.try_into().unwrap_or(u64::MAX),
                 is_resource: role == Role::Resource,
                 can_never_fit: limit.checked_sub(kept).is_none_or(|room| bytes > room),
-            })
-        });
+                is_queued: false,
+            }
+        })
+    }
+
+    /// Charges `id` and the accounts above it, or none.
+    ///
+    /// Of several shortages it gives the innermost, because room made there is room in all.
+    pub(super) fn charge(&mut self, id: Id, bytes: u64, kept: u64) -> Result<(), Shortage> {
+        let shortages = self.shortages(id, bytes, kept).filter(|it| it.missing > 0);
         if let Some(shortage) = shortages.min_by_key(|shortage| !shortage.can_never_fit) {
             return Err(shortage);
         }
         self.adjust_held(id, |figure| figure + bytes);
         Ok(())
+    }
+
+    /// Charges `id` whatever the limits, with as much of `bytes` as the totals can count.
+    pub(super) fn overdraw(&mut self, id: Id, bytes: u64) {
+        let countable = |account: Id| u64::MAX - self.entries[account].held;
+        let bytes = self.charged_path(id).map(countable).fold(bytes, u64::min);
+        self.adjust_held(id, |figure| figure + bytes);
     }
 
     /// Releases up to `bytes` of what `id` holds.
@@ -138,12 +169,45 @@ impl AccountTree {
         self.limits(id).map(room).min().unwrap_or(0)
     }
 
-    /// The holders beneath `top`.
-    pub(super) fn holders(&self, top: Id) -> impl Iterator<Item = (Id, &Entry)> {
-        (self.entries.iter().enumerate()).filter(move |&(id, entry)| {
-            matches!(entry.role, Role::Holder { .. })
-                && self.path_to_root(id).any(|above| above == top)
-        })
+    /// The holders whose charges `top` counts, found without a look at any other part of the tree.
+    pub(super) fn holders(&self, top: Id) -> Vec<(Id, &Entry)> {
+        let (mut holders, mut unvisited) = (Vec::new(), vec![top]);
+        while let Some(id) = unvisited.pop() {
+            let entry = &self.entries[id];
+            let is_counted = || self.charged_path(id).any(|above| above == top);
+            match entry.role {
+                _ if entry.held == 0 => {}
+                Role::Holder { .. } => holders.extend(is_counted().then_some((id, entry))),
+                _ => unvisited.extend(entry.children.iter().rev()),
+            }
+        }
+        holders
+    }
+
+    /// The names of the budgets from the outermost down to `id`, with `/` between them.
+    pub(super) fn budget_path(&self, id: Id) -> String {
+        let entries = self.path_to_root(id).map(|id| &self.entries[id]);
+        let budgets = entries.filter(|entry| matches!(entry.role, Role::Budget(_)));
+        let mut names: Vec<&str> = budgets.map(|entry| &*entry.name).collect();
+        names.reverse();
+        names.join("/")
+    }
+
+    /// Notes that the memory of the holder `id`, which holds nothing yet, is already charged to each
+    /// of `others`.
+    pub(super) fn exempt(&mut self, id: Id, others: &[Id]) {
+        let counts_it = |&account: &Id| {
+            let mut paths = others.iter().flat_map(|&other| self.path_to_root(other));
+            paths.any(|above| above == account)
+        };
+        let innermost = self.path_to_root(id).find(counts_it);
+        self.entries[id].counted_from = innermost;
+    }
+
+    /// `id` and the accounts above it that count its charges.
+    pub(super) fn charged_path(&self, id: Id) -> impl Iterator<Item = Id> {
+        let end = self.entries[id].counted_from;
+        self.path_to_root(id).take_while(move |&id| Some(id) != end)
     }
 
     fn path_to_root(&self, id: Id) -> impl Iterator<Item = Id> {
@@ -154,7 +218,7 @@ impl AccountTree {
     fn limits(&self, id: Id) -> impl Iterator<Item = (Id, u64)> {
         let mut policy = CapacityPolicy::default();
         let mut is_own_resource = true;
-        self.path_to_root(id).filter_map(move |id| {
+        self.charged_path(id).filter_map(move |id| {
             let entry = &self.entries[id];
             match entry.role {
                 Role::Holder { .. } => None,
@@ -178,8 +242,8 @@ impl AccountTree {
 
     fn adjust_held(&mut self, id: Id, change: impl Fn(u64) -> u64) {
         let is_eager = self.entries[id].role == Role::Holder { is_eager: true };
-        let mut next = Some(id);
-        while let Some(id) = next {
+        let (mut next, end) = (Some(id), self.entries[id].counted_from);
+        while let Some(id) = next.filter(|_| next != end) {
             let entry = &mut self.entries[id];
             entry.held = change(entry.held);
             entry.peak = entry.peak.max(entry.held);

@@ -1,4 +1,4 @@
-//! Charging an account: at once, after a reclaim, or after a wait for room.
+//! Charging an account: at once, or in its turn and after a reclaim.
 
 #[cfg(not(all(test, loom)))]
 use std::thread::sleep;
@@ -7,16 +7,14 @@ use std::time::Duration;
 use memory_core_handles::Deadline;
 
 use super::account::Account;
-use super::account_tree::{AccountTree, Shortage};
-use super::reclaim;
+use super::account_tree::Shortage;
+use super::{reclaim, wait};
 
-/// A release wakes a waiter at once. Memory that becomes idle inside a pool wakes nobody, so a
-/// waiter also retries after a pause that doubles between these two.
+/// A request with no deadline waits for reclaims that other threads have begun. It pauses this many
+/// times, about an eighth of a second in all, for a time that doubles between the two bounds.
+const MAX_RECLAIM_PAUSES: u32 = 8;
 const MIN_PAUSE: Duration = Duration::from_millis(1);
 const MAX_PAUSE: Duration = Duration::from_millis(32);
-/// How many pauses, about an eighth of a second in all, a request with no deadline waits for
-/// reclaims that other threads have begun.
-const MAX_RECLAIM_PAUSES: u32 = 8;
 
 #[cfg(all(test, loom))]
 fn sleep(_: Duration) {
@@ -33,25 +31,42 @@ pub(super) struct Charge {
 }
 
 impl Charge {
-    /// Charges at once if there is room; otherwise asks for reclaim and then waits. `observe` is
+    /// Charges if there is room and nobody waits, and returns whether it did.
+    pub(super) fn apply_at_once(self, account: &Account) -> bool {
+        account.waiters().is_empty() && self.apply(account).is_ok()
+    }
+
+    fn apply(self, account: &Account) -> Result<(), Shortage> {
+        account.tree().charge(account.id, self.bytes, self.kept)
+    }
+
+    /// Charges if it is the request's turn and there is room, or holders make some. `observe` is
     /// called when a resource's capacity, which may be out of date, refused the charge.
-    pub(super) fn apply(self, account: &Account, observe: impl Fn()) -> Result<(), Shortage> {
-        let attempt = |tree: &mut AccountTree| tree.charge(account.id, self.bytes, self.kept);
-        let Err(mut shortage) = attempt(&mut account.tree()) else {
-            return Ok(());
+    pub(super) fn attempt(self, account: &Account, observe: impl Fn()) -> Result<(), Shortage> {
+        self.check_turn(account)?;
+        let join = |shortage: &Shortage| {
+            if !shortage.can_never_fit {
+                account.waiters().join(shortage.account, self.bytes);
+            }
         };
-        // Inside a reclaim, the request that would free the memory may be the one further up this
-        // very stack.
-        let deadline = self.deadline.filter(|_| !reclaim::is_running());
-        let waits_for_reclaims = self.deadline.is_none() && !reclaim::is_running();
-        let (mut pause, mut pauses) = (MIN_PAUSE, 0);
+        let waits_for_reclaims = self.deadline.is_none() && !wait::is_reclaiming();
+        let mut pauses = (0..MAX_RECLAIM_PAUSES).map(|n| (MIN_PAUSE * (1 << n)).min(MAX_PAUSE));
         loop {
-            if shortage.is_resource {
+            let Err(shortage) = self.apply(account) else {
+                return Ok(());
+            };
+            // From here on, later requests cannot take what the holders give back.
+            join(&shortage);
+            if !wait::may_block() {
+                return Err(shortage);
+            } else if shortage.is_resource {
                 observe();
+                // Other processes free memory without a word.
+                wait::poll_again(wait::UPSTREAM_POLL);
             }
             let mut is_charged = false;
             reclaim::until_met(account, self.deadline, || {
-                let outcome = attempt(&mut account.tree());
+                let outcome = self.apply(account);
                 is_charged = outcome.is_ok();
                 let shortage = outcome.err().filter(|shortage| !shortage.can_never_fit)?;
                 Some((shortage.account, shortage.missing))
@@ -59,27 +74,43 @@ impl Charge {
             if is_charged {
                 return Ok(());
             }
-
-            // The lock is held from the last attempt until the wait, so no release is missed.
             let mut tree = account.tree();
-            shortage = match attempt(&mut tree) {
-                Ok(()) => return Ok(()),
-                Err(shortage) => shortage,
+            let Err(shortage) = tree.charge(account.id, self.bytes, self.kept) else {
+                return Ok(());
             };
-            let left = deadline.map_or(Duration::ZERO, |d| d.remaining().unwrap_or(pause));
-            if shortage.can_never_fit {
-                return Err(shortage);
-            } else if !left.is_zero() {
-                account.wait_for_room(tree, left.min(pause));
-            } else if waits_for_reclaims && tree.reclaims > 0 && pauses < MAX_RECLAIM_PAUSES {
-                // Memory that another thread is reclaiming is no longer idle, and not yet free.
-                drop(tree);
-                sleep(pause);
-                pauses += 1;
-            } else {
-                return Err(shortage);
+            // Memory that another thread is reclaiming is no longer idle, and not yet free.
+            let may_come = waits_for_reclaims && tree.reclaims > 0 && !shortage.can_never_fit;
+            drop(tree);
+            match pauses.next().filter(|_| may_come) {
+                Some(pause) => sleep(pause),
+                None => {
+                    join(&shortage);
+                    return Err(shortage);
+                }
             }
-            pause = (pause * 2).min(MAX_PAUSE);
+        }
+    }
+
+    /// Fails if an earlier request waits under one of this charge's limits.
+    fn check_turn(self, account: &Account) -> Result<(), Shortage> {
+        if account.waiters().is_empty() {
+            return Ok(());
+        }
+        let tree = account.tree();
+        let limits: Vec<Shortage> = tree.shortages(account.id, self.bytes, self.kept).collect();
+        drop(tree);
+        if limits.iter().any(|limit| limit.can_never_fit) {
+            return Ok(());
+        }
+        let admits = |it: &Shortage| {
+            (account.waiters()).admits(it.account, self.bytes, it.limit.saturating_sub(it.held))
+        };
+        match limits.into_iter().find(|limit| !admits(limit)) {
+            Some(limit) => Err(Shortage {
+                is_queued: true,
+                ..limit
+            }),
+            None => Ok(()),
         }
     }
 }

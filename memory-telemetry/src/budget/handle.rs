@@ -3,26 +3,25 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use memory_core_handles::internal::{ByteSize, lock};
-use memory_core_handles::{Deadline, Error, ErrorKind, Result};
+use memory_core_handles::internal::{lock, log_safely};
+use memory_core_handles::{Deadline, Result};
 
 use super::account::Account;
-use super::account_tree::{CapacityPolicy, Role, Shortage};
+use super::account_tree::{CapacityPolicy, Role};
 use super::charge::Charge;
 use super::reclaim::{self, BudgetHolder};
 use super::resource_account::ResourceAccount;
+use super::{refusal, wait};
 use crate::discovery::MemoryResource;
 use crate::rule::MemoryBudget;
-
-/// How many holders an error names.
-const NAMED_HOLDERS: usize = 5;
 
 /// A limit on a resource, shared by the [leases](crate::Lease) and backends charged to it. Clones
 /// are the same budget.
 ///
 /// A request must fit this budget, every budget around it, and the resource's account, which counts
 /// all budgets on the resource in this process. One that does not fit asks the holders under the
-/// limit in question to reclaim, then waits until its deadline, then fails and names the largest.
+/// limit in question to reclaim, then waits in turn until its deadline, then fails and names the
+/// largest.
 ///
 /// ```
 /// use memory_core::prelude::*;
@@ -198,9 +197,23 @@ impl Budget {
         charge: Charge,
         operation: &'static str,
     ) -> Result<()> {
-        charge
-            .apply(holder, || self.0.resource_account.observe_if_stale())
-            .map_err(|shortage| self.explain(shortage, charge.bytes, operation))
+        if charge.apply_at_once(holder) {
+            return Ok(());
+        }
+        wait::in_turn(charge.deadline, || {
+            let observe = || self.0.resource_account.observe_if_stale();
+            charge.attempt(holder, observe).map_err(|shortage| {
+                let error = refusal::explain(holder, shortage, operation)
+                    .with_backend(&lock(&self.0.resource).id)
+                    .with_requested(charge.bytes.try_into().unwrap_or(usize::MAX));
+                if !wait::will_retry() {
+                    log_safely(
+                        || tracing::debug!(budget = self.name(), %error, "refused a request"),
+                    );
+                }
+                error
+            })
+        })
     }
 
     /// What `rule` gives a nested budget that already holds `held`.
@@ -208,37 +221,6 @@ impl Budget {
         let available = self.available_bytes().saturating_add(held);
         let share = rule.resolve(Some(self.limit_bytes()), Some(available));
         share.unwrap_or_default()
-    }
-
-    #[cold]
-    fn explain(&self, shortage: Shortage, bytes: u64, operation: &'static str) -> Error {
-        let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
-        let holders = reclaim::holders(self.account(), shortage.account);
-        let mut parts: Vec<String> = (holders.iter().take(NAMED_HOLDERS))
-            .map(|holder| {
-                let [held, idle] = [holder.held_bytes, holder.idle_bytes]
-                    .map(size)
-                    .map(ByteSize);
-                format!("{:?} holds {held} ({idle} idle)", holder.name)
-            })
-            .collect();
-        if holders.len() > NAMED_HOLDERS {
-            parts.push(format!("and {} more", holders.len() - NAMED_HOLDERS));
-        }
-        let name = self.account().tree().entry(shortage.account).name.clone();
-        let limit = if shortage.is_resource {
-            format!("the room on {name} for all budgets")
-        } else {
-            format!("the budget {name:?}")
-        };
-        let idle = holders.iter().map(|holder| holder.idle_bytes).sum();
-        let error = Error::new(ErrorKind::OutOfMemory, operation, parts.join(", "))
-            .with_backend(&lock(&self.0.resource).id)
-            .with_requested(size(bytes))
-            .with_usage(size(shortage.held), size(idle))
-            .with_limit(limit, size(shortage.limit));
-        tracing::debug!(budget = self.name(), %error, "refused a request");
-        error
     }
 }
 

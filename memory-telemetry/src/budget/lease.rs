@@ -9,6 +9,7 @@ use super::account::Account;
 use super::account_tree::Role;
 use super::charge::Charge;
 use super::handle::Budget;
+use super::wait;
 
 /// Bytes reserved against a [`Budget`] for memory that comes from elsewhere, such as a `Vec` or
 /// another library. They are released on drop.
@@ -41,7 +42,7 @@ impl Budget {
         lease.grow(bytes).map(|()| lease)
     }
 
-    /// Like [`lease`](Self::lease), but waits for room until `deadline`.
+    /// Like [`lease`](Self::lease), but waits in turn for room until `deadline`.
     pub fn lease_until(
         &self,
         holder: impl Into<String>,
@@ -50,6 +51,43 @@ impl Budget {
     ) -> Result<Lease> {
         let lease = Lease::empty(self, holder.into(), false);
         lease.grow_until(bytes, deadline).map(|()| lease)
+    }
+
+    /// Like [`lease`](Self::lease), on any executor. It takes its place among the waiting requests
+    /// when it is first polled, and waits until there is room or it is dropped. Holders are asked
+    /// to reclaim on a shared background thread, so no poll blocks.
+    pub fn lease_async(
+        &self,
+        holder: impl Into<String>,
+        bytes: u64,
+    ) -> impl Future<Output = Result<Lease>> + Send {
+        self.lease_beside(holder.into(), bytes, 0)
+    }
+
+    /// A new lease for a holder that has `kept` already.
+    fn lease_beside(
+        &self,
+        holder: String,
+        bytes: u64,
+        kept: u64,
+    ) -> impl Future<Output = Result<Lease>> + Send + use<> {
+        let (budget, mut unfilled) = (self.clone(), None);
+        let charge = Charge {
+            bytes,
+            kept,
+            deadline: Some(Deadline::NEVER),
+        };
+        wait::in_turn_async(Deadline::NEVER, true, move || {
+            let lease =
+                (unfilled.take()).unwrap_or_else(|| Lease::empty(&budget, holder.clone(), false));
+            match lease.charge(charge, "lease") {
+                Ok(()) => Ok(lease),
+                Err(error) => {
+                    unfilled = Some(lease);
+                    Err(error)
+                }
+            }
+        })
     }
 }
 
@@ -82,6 +120,25 @@ impl Lease {
         self.extend(bytes, Some(deadline.into()))
     }
 
+    /// Like [`grow`](Self::grow), and waits as [`Budget::lease_async`] does. If the future is
+    /// dropped, the lease is unchanged.
+    pub async fn grow_async(&self, bytes: u64) -> Result<()> {
+        let holder = self.account.read(|entry| entry.name.clone());
+        let more = self.budget.lease_beside(holder, bytes, self.kept()).await?;
+        let mut tree = self.account.tree();
+        tree.uncharge(more.account.id, bytes);
+        tree.overdraw(self.account.id, bytes);
+        drop(tree);
+        Ok(())
+    }
+
+    /// Reserves `bytes` more even if that passes a limit, for memory that is already in use. It
+    /// never waits and asks no holder. Other requests under such a limit must then make room for
+    /// the excess as well as for themselves.
+    pub fn overdraw(&self, bytes: u64) {
+        self.account.tree().overdraw(self.account.id, bytes);
+    }
+
     /// Releases `bytes`, or everything if it has less.
     pub fn shrink(&self, bytes: u64) {
         self.account.uncharge(bytes);
@@ -92,12 +149,23 @@ impl Lease {
         self.account.subscribe(holder);
     }
 
+    /// Notes that its memory is already charged to `budgets`, and so to all that are around them.
+    pub(super) fn exempt_from(&self, budgets: &[Budget]) {
+        let accounts = budgets.iter().map(Budget::account);
+        let related = accounts.filter(|account| account.shares_tree_with(&self.account));
+        let ids: Vec<_> = related.map(|account| account.id).collect();
+        self.account.tree().exempt(self.account.id, &ids);
+    }
+
+    /// What stays reserved while it grows. A subscriber may shrink this very lease to make room.
+    fn kept(&self) -> u64 {
+        (self.account).read(|e| if e.subscribers.is_empty() { e.held } else { 0 })
+    }
+
     fn extend(&self, bytes: u64, deadline: Option<Deadline>) -> Result<()> {
-        // A subscriber may shrink this very lease to make room.
-        let kept = (self.account).read(|e| if e.subscribers.is_empty() { e.held } else { 0 });
         let charge = Charge {
             bytes,
-            kept,
+            kept: self.kept(),
             deadline,
         };
         self.charge(charge, "lease")

@@ -104,6 +104,18 @@ fn a_release_in_one_budget_wakes_a_waiter_in_another_on_the_same_resource() {
 }
 
 #[test]
+fn a_waiter_that_moves_from_an_inner_line_to_an_outer_one_misses_no_release() {
+    model(|| {
+        let outer = budget("moves", 2);
+        let inner = outer.nested("inner", MemoryBudget::Bytes(2));
+        let blockers = [&inner, &outer].map(|budget| budget.lease("blocker", 1).unwrap());
+        let waiter = thread::spawn(move || inner.lease_until("waiter", 2, Deadline::NEVER));
+        drop(blockers);
+        assert_eq!(waiter.join().unwrap().unwrap().bytes(), 2);
+    });
+}
+
+#[test]
 fn a_holder_may_be_dropped_while_it_is_asked() {
     model(|| {
         let budget = budget("dropped", 2);

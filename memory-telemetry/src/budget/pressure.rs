@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use memory_core_handles::internal::ForkStamp;
+use memory_core_handles::internal::{ForkStamp, log_safely};
 use memory_core_handles::{Deadline, Error, ErrorKind, Result};
 use memory_os::{Cgroup, CgroupLimit, CgroupVersion, sysfs};
 
@@ -73,7 +73,8 @@ impl PressureWatcherBuilder {
         self
     }
 
-    /// The share of a cgroup's limit above which to reclaim, page cache left out. 90% by default.
+    /// The share of a cgroup's limit above which to reclaim, leaving out what the kernel can drop.
+    /// 90% by default.
     pub fn usage_threshold(mut self, share: Percent) -> Self {
         self.usage_threshold = share;
         self
@@ -126,7 +127,8 @@ impl PressureWatcherBuilder {
     ) {
         while stop.recv_timeout(self.interval) == Err(RecvTimeoutError::Timeout) {
             if catch_unwind(AssertUnwindSafe(|| self.poll(cgroup, stalls.as_mut()))).is_err() {
-                tracing::error!(budget = self.budget.name(), "a holder panicked in reclaim");
+                let budget = self.budget.name();
+                log_safely(|| tracing::error!(budget, "a holder panicked in reclaim"));
             }
         }
     }
@@ -143,7 +145,7 @@ impl PressureWatcherBuilder {
         let window = self.interval.saturating_mul(STALL_WINDOW);
         if stalls.is_some_and(|stalls| stalls.exceed(self.stall_threshold, window)) {
             // Spilling would add to the I/O that causes the stalls.
-            tracing::info!(budget, "tasks stall for memory; releasing what is idle");
+            log_safely(|| tracing::info!(budget, "tasks stall for memory; releasing what is idle"));
             reclaim::idle_memory(self.budget.account());
         }
     }

@@ -9,11 +9,13 @@ use std::time::Duration;
 #[cfg(all(test, loom))]
 use loom::thread_local;
 
+use memory_core_handles::internal::log_safely;
 use memory_core_handles::{Deadline, Reclaim};
 use serde::Serialize;
 
 use super::account::Account;
 use super::account_tree::Id;
+use super::wait;
 
 /// The longest that one holder is given. It allows for a spill, and bounds the delay from a holder
 /// that is stuck.
@@ -29,12 +31,14 @@ thread_local!(static ACTIVE_RECLAIMS: RefCell<Vec<usize>> = const { RefCell::new
 #[cfg(all(test, loom))]
 thread_local!(static ACTIVE_RECLAIMS: RefCell<Vec<usize>> = RefCell::new(Vec::new()));
 
-/// The leases and wrapped backends of one name beneath a budget.
+/// The leases and wrapped backends of one name in one budget.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct BudgetHolder {
     /// The name that they were given.
     pub name: String,
+    /// The names of their budget and those around it, outermost first, as in `process/query 17`.
+    pub budget: String,
     /// The bytes charged to them.
     pub held_bytes: u64,
     /// The part that they say is unused.
@@ -45,14 +49,9 @@ pub struct BudgetHolder {
 struct HolderState {
     id: Id,
     name: String,
+    budget: String,
     held: u64,
     subscribers: Vec<Weak<dyn Reclaim>>,
-}
-
-/// Whether this thread is inside a call to [`Reclaim::reclaim`] that a budget made.
-pub(super) fn is_running() -> bool {
-    let is_running = ACTIVE_RECLAIMS.try_with(|asked| !asked.borrow().is_empty());
-    is_running.unwrap_or(false)
 }
 
 /// Asks for memory until `need`, which gives an account and the bytes that it lacks, gives `None`,
@@ -86,6 +85,9 @@ pub(super) fn until_met(
             u32::from(missing >= nearest || deadline.is_some_and(Deadline::has_passed));
         nearest = nearest.min(missing);
     }
+    if stalled_rounds == MAX_STALLED_ROUNDS {
+        wait::poll_again(wait::UPSTREAM_POLL);
+    }
     Some(())
 }
 
@@ -103,16 +105,17 @@ pub(super) fn idle_memory(top: &Account) {
 
 /// Who holds the memory beneath the account `top` in the tree of `account`, the largest first.
 pub(super) fn holders(account: &Account, top: Id) -> Vec<BudgetHolder> {
-    let mut by_name = BTreeMap::<String, (u64, u64)>::new();
+    let mut by_name = BTreeMap::<(String, String), (u64, u64)>::new();
     for holder in holder_states(account, top) {
         let idle = holder.subscribers.iter().map(idle_bytes);
-        let sums = by_name.entry(holder.name).or_default();
+        let sums = by_name.entry((holder.name, holder.budget)).or_default();
         sums.0 += holder.held;
         // A subscriber may span several backends, and reports for all of them.
         sums.1 += idle.fold(0, u64::saturating_add).min(holder.held);
     }
-    let holder = |(name, (held_bytes, idle_bytes))| BudgetHolder {
+    let holder = |((name, budget), (held_bytes, idle_bytes))| BudgetHolder {
         name,
+        budget,
         held_bytes,
         idle_bytes,
     };
@@ -123,13 +126,16 @@ pub(super) fn holders(account: &Account, top: Id) -> Vec<BudgetHolder> {
 
 fn holder_states(account: &Account, top: Id) -> Vec<HolderState> {
     let tree = account.tree();
-    let holders = tree.holders(top).filter(|(_, entry)| entry.held > 0);
-    let states = holders.map(|(id, entry)| HolderState {
-        id,
-        name: entry.name.clone(),
-        held: entry.held,
-        subscribers: entry.subscribers.clone(),
-    });
+    let states = tree
+        .holders(top)
+        .into_iter()
+        .map(|(id, entry)| HolderState {
+            id,
+            name: entry.name.clone(),
+            budget: tree.budget_path(id),
+            held: entry.held,
+            subscribers: entry.subscribers.clone(),
+        });
     states.collect()
 }
 
@@ -164,9 +170,13 @@ fn call_reclaim(
         return 0;
     };
     let deadline = by.unwrap_or(Deadline::NEVER).min(RECLAIM_TIMEOUT.into());
-    let freed = subscriber.reclaim(bytes.try_into().unwrap_or(usize::MAX), deadline);
+    let freed = wait::ask(
+        &*subscriber,
+        bytes.try_into().unwrap_or(usize::MAX),
+        deadline,
+    );
     if freed > 0 {
-        tracing::debug!(holder = name, asked = bytes, freed, "reclaimed memory");
+        log_safely(|| tracing::debug!(holder = name, asked = bytes, freed, "reclaimed memory"));
     }
     freed
 }

@@ -1,8 +1,10 @@
 //! The wrapper that holds any backend to a budget.
 #![allow(unsafe_code)]
 
+use std::any::{Any, TypeId};
 use std::sync::Weak;
 
+use memory_core_handles::internal::{find_layer, offer};
 use memory_core_handles::{
     Allocation, Backend, BackendInfo, Granted, Reclaim, Registration, Request, Result, StorageKind,
     Stream, StreamOrder, Transfer, VirtualMemory, delegate,
@@ -11,6 +13,7 @@ use memory_core_handles::{
 use super::charge::Charge;
 use super::handle::Budget;
 use super::lease::Lease;
+use crate::discovery::{MemoryResource, MemoryResourceKind};
 
 /// A backend held to a [`Budget`], from [`Budget::wrap`].
 ///
@@ -22,21 +25,69 @@ pub struct Budgeted<B> {
     /// Before the lease, so that its memory is freed before its charge is released.
     upstream: B,
     lease: Lease,
+    charged_to: ChargedTo,
 }
+
+/// The budgets of a wrapper and of the wrappers beneath it.
+#[derive(Clone, Debug, Default)]
+struct ChargedTo(Vec<Budget>);
 
 impl Budget {
     /// Holds `backend` to this budget. Errors and listings call it `holder`.
     ///
     /// Put it beneath a pool: it then counts what the pool takes, and can ask the pool to trim.
+    ///
+    /// If `backend` is already held to a budget, as a shared pool may be, no budget or resource is
+    /// charged for it again. A query's budget that is nested in the pool's thus counts the query's
+    /// blocks, while the pool's counts its pages.
+    ///
+    /// It logs a warning if `backend` does not allocate from this budget's resource.
     pub fn wrap<B: Backend>(&self, holder: impl Into<String>, backend: B) -> Budgeted<B> {
         let info = backend.info();
         // Memory that the CPU addresses may get its pages only when it is first touched.
         let is_eager =
             !info.access().is_addressable() || matches!(info.kind(), StorageKind::Disk(_));
+        let resource = self.resource();
+        if is_elsewhere(info.kind(), &resource) {
+            tracing::warn!(
+                budget = self.name(),
+                resource = resource.id,
+                backend = info.name(),
+                "a budget wraps a backend whose memory is not on its resource"
+            );
+        }
+        let lease = Lease::empty(self, holder.into(), is_eager);
+        let mut charged_to = find_layer::<ChargedTo>(&backend)
+            .cloned()
+            .unwrap_or_default();
+        lease.exempt_from(&charged_to.0);
+        charged_to.0.push(self.clone());
         Budgeted {
-            lease: Lease::empty(self, holder.into(), is_eager),
+            lease,
+            charged_to,
             upstream: backend,
         }
+    }
+}
+
+/// Whether memory of this kind is known not to come from `resource`.
+fn is_elsewhere(kind: StorageKind, resource: &MemoryResource) -> bool {
+    let is_another_device = |vendor: &str, ordinal: u32| {
+        let is_numbered = ["cuda:", "rocm:"]
+            .iter()
+            .any(|it| resource.id.starts_with(it));
+        let is_another = is_numbered && resource.id != format!("{vendor}:{ordinal}");
+        // An AMD APU's runtime may allocate device memory from the pinned resource.
+        resource.id != format!("pinned:rocm:{ordinal}")
+            && (resource.kind != MemoryResourceKind::Device || is_another)
+    };
+    match kind {
+        StorageKind::System | StorageKind::Pinned => !resource.is_host_memory(),
+        StorageKind::Disk(_) => resource.kind != MemoryResourceKind::Disk,
+        StorageKind::Device(ordinal) => is_another_device("cuda", ordinal),
+        StorageKind::RocmDevice(ordinal) => is_another_device("rocm", ordinal),
+        // Unified memory moves between the host and a GPU, and a third party's may be anywhere.
+        _ => false,
     }
 }
 
@@ -106,9 +157,9 @@ unsafe impl<B: Backend> Backend for Budgeted<B> {
     }
 
     unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+        let _refund = Refund(&self.lease, self.cost(allocation.size()));
         // SAFETY: every allocation of this wrapper is one of the upstream's.
         unsafe { self.upstream.release(allocation, streams) };
-        self.lease.shrink(self.cost(allocation.size()));
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
@@ -118,6 +169,10 @@ unsafe impl<B: Backend> Backend for Budgeted<B> {
     fn subscribe(&self, holder: Weak<dyn Reclaim>) {
         self.lease.subscribe(holder.clone());
         self.upstream.subscribe(holder);
+    }
+
+    fn find_layer(&self, kind: TypeId) -> Option<&dyn Any> {
+        offer(&self.charged_to, kind).or_else(|| self.upstream.find_layer(kind))
     }
 }
 
@@ -138,9 +193,9 @@ unsafe impl<B: Backend> VirtualMemory for Budgeted<B> {
     }
 
     unsafe fn decommit(&self, addr: usize, size: usize) {
+        let _refund = Refund(&self.lease, size as u64);
         // SAFETY: the caller's pages were committed by the upstream.
         unsafe { self.paging().decommit(addr, size) };
-        self.lease.shrink(size as u64);
     }
 
     /// The charge stays in place, so no other holder can take the room in between.

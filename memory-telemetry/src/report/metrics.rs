@@ -114,18 +114,16 @@ impl Metrics {
                 "The most that has been held.",
                 budget.peak_bytes(),
             );
+        // A series for each nested budget would be one for each query.
+        let mut by_name = BTreeMap::<String, (u64, u64)>::new();
         for holder in budget.holders() {
-            self.series(&[&labels[..], &[("holder", &holder.name)]].concat())
-                .gauge(
-                    "memory_holder_held_bytes",
-                    "Held against the budget.",
-                    holder.held_bytes,
-                )
-                .gauge(
-                    "memory_holder_idle_bytes",
-                    "Held but not in use.",
-                    holder.idle_bytes,
-                );
+            let sums = by_name.entry(holder.name).or_default();
+            *sums = (sums.0 + holder.held_bytes, sums.1 + holder.idle_bytes);
+        }
+        for (holder, (held, idle)) in by_name {
+            self.series(&[&labels[..], &[("holder", &holder)]].concat())
+                .gauge("memory_holder_held_bytes", "Held against the budget.", held)
+                .gauge("memory_holder_idle_bytes", "Held but not in use.", idle);
         }
         self
     }

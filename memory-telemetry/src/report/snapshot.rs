@@ -14,8 +14,8 @@ const MAX_FILE_BYTES: u64 = 1 << 30;
 
 /// Who holds what at one moment.
 ///
-/// A tracker gives one. It knows nothing of the pool beneath it, so the caller fills in the
-/// reserved figures and the timeline if the page should show them.
+/// A tracker gives one, with the reserved figures and the timeline if there is a pool beneath it.
+/// For any other allocator, the caller can fill those in.
 ///
 /// ```
 /// use memory_telemetry::Snapshot;

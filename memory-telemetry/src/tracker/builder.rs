@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use memory_core_handles::internal::find_layer;
 use memory_core_handles::{Backend, Result};
 
 use super::counters::{Counters, Mode};
@@ -83,8 +84,8 @@ impl<B: Backend> TrackerBuilder<B> {
     pub fn build(self) -> Result<Tracker<B>> {
         let recording = self.recording.map(Recording::create).transpose()?;
         Ok(Tracker {
+            counters: Counters::new(self.mode, find_layer(&self.upstream)),
             upstream: self.upstream,
-            counters: Counters::new(self.mode),
             live_ranges: Box::new(LiveRanges::new(self.backtraces, recording)),
         })
     }

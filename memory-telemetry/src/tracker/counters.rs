@@ -1,14 +1,23 @@
 //! Bytes and blocks by label, counted by each thread on its own.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
+use std::array;
+use std::collections::BTreeMap;
+use std::ops::Add;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use memory_core_handles::Label;
-use memory_core_handles::internal::{PerThread, lock};
+use memory_core_handles::internal::{PerThread, Reserved, lock};
 
-use super::gauge::{Gauge, LocalCounter, LocalGauge};
-use super::label_table::LabelTable;
+use super::gauge::{Gauge, LocalGauge};
+use super::history::History;
+use super::label_counts::{LabelCounts, LabelTotals, Sums};
 use crate::report::Usage;
+
+/// The process's first labels, which are all that most programs have, are found by their index.
+const EARLY_LABELS: usize = 128;
+/// A thread keeps counts for this many later labels, and hands in those of one to make room.
+const LATE_LABELS_A_THREAD: usize = 32;
 
 /// In rising order of cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,50 +37,70 @@ pub(super) struct Counters {
 }
 
 /// Apart from the read-only data of the fast path, which its writes would evict.
-#[derive(Default)]
 #[repr(align(128))]
 struct Shared {
     mode: Mode,
     gauge: Gauge,
-    labels: LabelTable<LabelTotals>,
+    history: Option<History>,
+    early: [OnceLock<(Label, LabelTotals)>; EARLY_LABELS],
+    /// By the label's index. It is locked after a shard's `late`, never before.
+    late: Mutex<BTreeMap<usize, (Label, Arc<LabelTotals>)>>,
     /// For threads that have no shard of their own, one at a time.
     spare: Shard,
     spare_lock: Mutex<()>,
     spare_used: AtomicBool,
 }
 
-#[derive(Default)]
-struct LabelTotals {
-    label: OnceLock<Label>,
-    gauge: Gauge,
-    failures: AtomicU64,
-}
-
-#[derive(Default)]
 struct Shard {
     /// The peak of a sum is not the sum of the peaks, so all labels together have a gauge too.
     all: LocalGauge,
-    labels: LabelTable<LabelCounts>,
+    early: [LabelCounts; EARLY_LABELS],
+    /// The newest is last. Only a reader of the figures ever contends for the lock.
+    late: Mutex<Vec<(Label, Arc<LabelTotals>, Box<LabelCounts>)>>,
 }
 
-#[derive(Default)]
-#[repr(align(64))]
-struct LabelCounts {
-    live: LocalGauge,
-    total_bytes: LocalCounter,
-    allocations: LocalCounter,
-    frees: LocalCounter,
+impl Shard {
+    fn new() -> Self {
+        Self {
+            all: LocalGauge::default(),
+            early: array::from_fn(|_| LabelCounts::default()),
+            late: Mutex::default(),
+        }
+    }
+
+    fn sums(&self) -> Sums {
+        let late = lock(&self.late);
+        let all = self.early.iter().chain(late.iter().map(|it| &*it.2));
+        all.map(LabelCounts::sums).fold(Sums::default(), Sums::add)
+    }
+
+    fn sums_of(&self, label: Label) -> Sums {
+        let early = self.early.get(label.index()).map(LabelCounts::sums);
+        let late = || Some(lock(&self.late).iter().find(|it| it.0 == label)?.2.sums());
+        early.or_else(late).unwrap_or_default()
+    }
 }
 
 impl Counters {
-    pub(super) fn new(mode: Mode) -> Self {
+    /// With the figures of a `pool` beneath, it keeps a timeline too.
+    pub(super) fn new(mode: Mode, pool: Option<&Reserved>) -> Self {
         Self {
             shards: PerThread::new(),
             shared: Box::new(Shared {
                 mode,
-                ..Shared::default()
+                gauge: Gauge::default(),
+                history: pool.cloned().map(History::new),
+                early: array::from_fn(|_| OnceLock::new()),
+                late: Mutex::default(),
+                spare: Shard::new(),
+                spare_lock: Mutex::new(()),
+                spare_used: AtomicBool::new(false),
             }),
         }
+    }
+
+    pub(super) fn history(&self) -> Option<&History> {
+        self.shared.history.as_ref()
     }
 
     pub(super) fn mode(&self) -> Mode {
@@ -83,7 +112,7 @@ impl Counters {
     #[inline(always)]
     pub(super) fn try_allocated(&self, label: Label, bytes: usize) -> Option<()> {
         let (shard, bytes) = (self.shards.get()?, bytes as i64);
-        let counts = shard.labels.get_inline(label)?;
+        let counts = shard.early.get(label.index())?;
         let (live, all) = (counts.live.try_add(bytes)?, shard.all.try_add(bytes)?);
         counts.live.net().set(live);
         shard.all.net().set(all);
@@ -96,7 +125,7 @@ impl Counters {
     #[inline(always)]
     pub(super) fn try_freed(&self, label: Label, bytes: usize) -> Option<()> {
         let (shard, bytes) = (self.shards.get()?, bytes as i64);
-        let counts = shard.labels.get_inline(label)?;
+        let counts = shard.early.get(label.index())?;
         let (live, all) = (counts.live.try_sub(bytes)?, shard.all.try_sub(bytes)?);
         counts.live.net().set(live);
         shard.all.net().set(all);
@@ -118,7 +147,10 @@ impl Counters {
 
     #[cold]
     pub(super) fn failed(&self, label: Label) {
-        self.totals(label).failures.fetch_add(1, Relaxed);
+        match self.early_totals(label) {
+            Some(totals) => totals.failures.fetch_add(1, Relaxed),
+            None => self.late_totals(label).failures.fetch_add(1, Relaxed),
+        };
     }
 
     /// New counts have no slack, so a label's first use comes here, which registers the label.
@@ -126,7 +158,7 @@ impl Counters {
         let shared = &*self.shared;
         let own = match shared.mode {
             Mode::PerBlock => None,
-            _ => self.shards.get_or(Shard::default),
+            _ => self.shards.get_or(Shard::new),
         };
         let _guard;
         let shard = match own {
@@ -137,22 +169,59 @@ impl Counters {
                 &shared.spare
             }
         };
-        let counts = shard.labels.get_or_default(label);
-        count(counts);
-        for (local, gauge) in [
-            (&counts.live, &self.totals(label).gauge),
-            (&shard.all, &shared.gauge),
-        ] {
+        let publish = |local: &LocalGauge, gauge: &Gauge| {
             local.net().add(change);
             let is_exact = shared.mode != Mode::Sharded;
-            local.publish(gauge, if is_exact { 0 } else { gauge.slack() });
+            local.publish(gauge, if is_exact { 0 } else { gauge.slack() })
+        };
+        let count_in = |counts: &LabelCounts, totals: &LabelTotals| {
+            count(counts);
+            publish(&counts.live, &totals.gauge);
+        };
+        if let Some(totals) = self.early_totals(label) {
+            count_in(&shard.early[label.index()], totals);
+        } else {
+            let mut late = lock(&shard.late);
+            let known = late.iter().rposition(|it| it.0 == label);
+            let at = known.unwrap_or_else(|| {
+                if late.len() == LATE_LABELS_A_THREAD {
+                    let (_, totals, counts) = late.remove(0);
+                    totals.hand_in(&counts);
+                }
+                late.push((label, self.late_totals(label), Box::default()));
+                late.len() - 1
+            });
+            count_in(&late[at].2, &late[at].1);
+        }
+        // A late label always comes here, and most of its changes are not worth a reading.
+        let is_small = shard
+            .all
+            .try_add(change)
+            .and(shard.all.try_sub(-change))
+            .is_some();
+        let live = publish(&shard.all, &shared.gauge);
+        if let Some(history) = shared.history.as_ref().filter(|_| !is_small) {
+            history.note(live);
         }
     }
 
-    fn totals(&self, label: Label) -> &LabelTotals {
-        let totals = self.shared.labels.get_or_default(label);
-        totals.label.get_or_init(|| label);
-        totals
+    fn early_totals(&self, label: Label) -> Option<&LabelTotals> {
+        let slot = self.shared.early.get(label.index())?;
+        Some(&slot.get_or_init(|| (label, LabelTotals::default())).1)
+    }
+
+    fn late_totals(&self, label: Label) -> Arc<LabelTotals> {
+        let mut late = lock(&self.shared.late);
+        let entry = late.entry(label.index());
+        entry.or_insert_with(|| (label, Arc::default())).1.clone()
+    }
+
+    /// Maps every label that has been asked for.
+    fn map_labels<T>(&self, map: impl Fn(Label, &LabelTotals) -> T) -> Vec<T> {
+        let late = lock(&self.shared.late);
+        let early = self.shared.early.iter().filter_map(OnceLock::get);
+        let early = early.map(|(label, totals)| map(*label, totals));
+        (early.chain(late.values().map(|(label, totals)| map(*label, totals)))).collect()
     }
 
     fn shards(&self) -> impl Iterator<Item = &Shard> {
@@ -165,35 +234,32 @@ impl Counters {
     }
 
     /// Every label that has been asked for.
-    pub(super) fn labels(&self) -> impl Iterator<Item = Label> {
-        self.shared
-            .labels
-            .iter()
-            .filter_map(|totals| totals.label.get().copied())
+    pub(super) fn labels(&self) -> Vec<Label> {
+        self.map_labels(|label, _| label)
     }
 
     pub(super) fn usage(&self) -> Usage {
-        let failures = self
-            .shared
-            .labels
-            .iter()
-            .map(|totals| totals.failures.load(Relaxed))
-            .sum();
-        sum(
-            self.shards().flat_map(|shard| shard.labels.iter()),
-            &self.shared.gauge,
-            failures,
-        )
+        let totals = self.map_labels(|_, totals| (totals.sums(), totals.failures.load(Relaxed)));
+        let kept = self.shards().map(Shard::sums);
+        let sums = kept.chain(totals.iter().map(|it| it.0));
+        let failures = totals.iter().map(|it| it.1).sum();
+        (sums.fold(Sums::default(), Sums::add)).usage(&self.shared.gauge, failures)
     }
 
     pub(super) fn usage_of(&self, label: Label) -> Usage {
-        self.shared
-            .labels
-            .get(label)
-            .map_or_else(Usage::default, |totals| {
-                let counts = self.shards().filter_map(|shard| shard.labels.get(label));
-                sum(counts, &totals.gauge, totals.failures.load(Relaxed))
-            })
+        let usage = |totals: &LabelTotals| {
+            let handed_in = totals.sums();
+            let kept = self.shards().map(|shard| shard.sums_of(label));
+            (kept.fold(handed_in, Sums::add)).usage(&totals.gauge, totals.failures.load(Relaxed))
+        };
+        match self.shared.early.get(label.index()) {
+            Some(slot) => slot.get().map(|it| usage(&it.1)),
+            None => {
+                let totals = lock(&self.shared.late).get(&label.index()).cloned();
+                totals.map(|it| usage(&it.1))
+            }
+        }
+        .unwrap_or_default()
     }
 
     pub(super) fn peak_error_bytes(&self) -> u64 {
@@ -201,37 +267,8 @@ impl Counters {
         if self.mode() != Mode::Sharded || threads <= 1 {
             return 0;
         }
-        let labels = self.shared.labels.iter().map(|totals| totals.gauge.slack());
-        threads.saturating_mul(
-            labels
-                .fold(self.shared.gauge.slack(), i64::max)
-                .cast_unsigned(),
-        )
-    }
-}
-
-fn sum<'a>(
-    counts: impl Iterator<Item = &'a LabelCounts>,
-    gauge: &Gauge,
-    failed_allocations: u64,
-) -> Usage {
-    let [live, total_bytes, allocations, frees] = counts.fold([0_i64; 4], |sums, counts| {
-        let parts = [
-            counts.live.net(),
-            &counts.total_bytes,
-            &counts.allocations,
-            &counts.frees,
-        ];
-        std::array::from_fn(|i| sums[i].wrapping_add(parts[i].get()))
-    });
-    // A free may be read before its allocation on another thread is.
-    let live_bytes = live.max(0).cast_unsigned();
-    Usage {
-        live_bytes,
-        peak_bytes: gauge.peak().max(live_bytes),
-        total_bytes: total_bytes.cast_unsigned(),
-        live_blocks: allocations.wrapping_sub(frees).max(0).cast_unsigned(),
-        allocations: allocations.cast_unsigned(),
-        failed_allocations,
+        let slacks = self.map_labels(|_, totals| totals.gauge.slack());
+        let slack = slacks.into_iter().fold(self.shared.gauge.slack(), i64::max);
+        threads.saturating_mul(slack.cast_unsigned())
     }
 }

@@ -81,8 +81,9 @@ impl LocalGauge {
             .filter(|&net| net.wrapping_sub(self.floor.get()) >= 0)
     }
 
-    /// Publishes a change of more than `slack`, notes a new peak, and sets the next bounds.
-    pub(super) fn publish(&self, gauge: &Gauge, slack: i64) {
+    /// Publishes a change of more than `slack`, notes a new peak, and sets the next bounds. Returns
+    /// the whole quantity as far as this thread knows it.
+    pub(super) fn publish(&self, gauge: &Gauge, slack: i64) -> u64 {
         let net = self.net.get();
         let mut drift = net.wrapping_sub(self.published.get());
         let estimate = if drift.saturating_abs() > slack {
@@ -102,5 +103,6 @@ impl LocalGauge {
         self.ceiling
             .set(net.wrapping_add(below_peak.min(slack - drift)));
         self.floor.set(self.published.get().wrapping_sub(slack));
+        estimate.max(0).cast_unsigned()
     }
 }

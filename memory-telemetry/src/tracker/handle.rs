@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use memory_core_handles::internal::find_layer;
 use memory_core_handles::{Backend, Label, Result};
 
 use super::counters::{Counters, Mode};
@@ -46,8 +47,8 @@ impl<B: Backend> Tracker<B> {
     /// A tracker that only counts, which is cheap enough to leave on.
     pub fn new(upstream: B) -> Self {
         Self {
+            counters: Counters::new(Mode::Sharded, find_layer(&upstream)),
             upstream,
-            counters: Counters::new(Mode::Sharded),
             live_ranges: Box::default(),
         }
     }
@@ -68,13 +69,15 @@ impl<B: Backend> Tracker<B> {
     }
 
     /// Every label's figures, and the live blocks if they are
-    /// [tracked](crate::TrackerBuilder::blocks).
+    /// [tracked](crate::TrackerBuilder::blocks). Above a pool, it also has the pool's reserved
+    /// bytes and limit, and a timeline in milliseconds since the tracker was made.
     pub fn snapshot(&self) -> Snapshot {
         let labels = self
             .counters
             .labels()
+            .into_iter()
             .map(|label| (label.to_string(), self.usage_of(label)));
-        Snapshot {
+        let mut snapshot = Snapshot {
             title: self.upstream.info().name().to_owned(),
             usage: self.usage(),
             peak_error_bytes: self.counters.peak_error_bytes(),
@@ -85,7 +88,11 @@ impl<B: Backend> Tracker<B> {
                 Vec::new()
             },
             ..Snapshot::default()
+        };
+        if let Some(history) = self.counters.history() {
+            history.fill_in(&mut snapshot);
         }
+        snapshot
     }
 
     /// What is still live, largest first, as text for a person; `None` if nothing is. Call it

@@ -130,6 +130,10 @@ impl LiveRanges {
         }
     }
 
+    pub(super) fn is_recorded(&self) -> bool {
+        self.recording.is_some()
+    }
+
     pub(super) fn flush(&self) -> Result<()> {
         self.recording.as_ref().map_or(Ok(()), Recording::flush)
     }

@@ -6,7 +6,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use memory_core_handles::internal::{ForkStamp, lock};
+use memory_core_handles::internal::{ForkStamp, lock, log_safely};
 use memory_core_handles::{Error, Label, Result};
 
 const BATCH_ROWS: usize = 4096;
@@ -126,7 +126,9 @@ impl Recording {
             Err(failure) => lock(&self.state).failure = Some(failure.clone()),
         }
         self.writer_returned.notify_all();
-        written.inspect_err(|failure| tracing::warn!(%failure, "the recording has stopped"))
+        written.inspect_err(|failure| {
+            log_safely(|| tracing::warn!(%failure, "the recording has stopped"))
+        })
     }
 }
 

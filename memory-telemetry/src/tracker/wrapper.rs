@@ -4,8 +4,10 @@
 //! so a thread that gets the same address never finds the old record.
 #![allow(unsafe_code)]
 
+use std::any::{Any, TypeId};
 use std::sync::Weak;
 
+use memory_core_handles::internal::{HeedsMayBlock, wait};
 use memory_core_handles::{
     Allocation, Backend, BackendInfo, Granted, Label, Reclaim, Registration, Request, Result,
     Stream, StreamOrder, Transfer, VirtualMemory, delegate,
@@ -15,6 +17,15 @@ use super::counters::Mode;
 use super::handle::Tracker;
 
 impl<B: Backend> Tracker<B> {
+    /// A future that has to wait makes several attempts, of which only the last can fail it.
+    #[cold]
+    #[inline(never)]
+    fn count_failure(&self, label: Label) {
+        if !wait::is_awaited_again() {
+            self.counters.failed(label);
+        }
+    }
+
     #[cold]
     #[inline(never)]
     fn count_allocation_slowly(
@@ -73,7 +84,7 @@ unsafe impl<B: Backend> Backend for Tracker<B> {
     unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
         // SAFETY: the caller's duties are the same.
         let new = unsafe { self.upstream.allocate(request) }
-            .inspect_err(|_| self.counters.failed(request.label()))?;
+            .inspect_err(|_| self.count_failure(request.label()))?;
         if self
             .counters
             .try_allocated(new.label(), new.size())
@@ -100,6 +111,11 @@ unsafe impl<B: Backend> Backend for Tracker<B> {
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.upstream.virtual_memory().and(Some(Paging::of(self)))
+    }
+
+    fn find_layer(&self, kind: TypeId) -> Option<&dyn Any> {
+        let may_write = kind == TypeId::of::<HeedsMayBlock>() && self.live_ranges.is_recorded();
+        self.upstream.find_layer(kind).filter(|_| !may_write)
     }
 }
 

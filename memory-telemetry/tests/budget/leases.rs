@@ -221,3 +221,41 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_overdrawn_lease_stops_other_requests_until_the_excess_is_gone() {
+    let outer = budget(100);
+    let pool = Holder::pool(&outer, "pool", 50, 50);
+    let lease = outer
+        .nested("query", MemoryBudget::Bytes(40))
+        .lease("sort", 40)
+        .unwrap();
+    lease.overdraw(30);
+    assert_eq!(
+        (lease.bytes(), outer.held_bytes(), pool.asked()),
+        (70, 120, 0)
+    );
+    assert!(outer.available_bytes() == 0 && lease.grow(1).is_err());
+
+    let _other = outer.lease("other", 10).unwrap();
+    assert_eq!(pool.lease.bytes(), 20);
+    lease.overdraw(u64::MAX);
+    assert_eq!(outer.held_bytes(), u64::MAX);
+    drop(lease);
+    assert_eq!(outer.held_bytes(), 30);
+}
+
+#[test]
+fn a_refusal_names_the_path_of_its_budget_and_of_each_holder() {
+    let tenant = budget(1000).nested("tenant", MemoryBudget::Bytes(100));
+    let _sorts = [("query 1", 60), ("query 2", 30)].map(|(name, bytes)| {
+        let query = tenant.nested(name, MemoryBudget::Bytes(100));
+        query.lease("sort", bytes).unwrap()
+    });
+    let error = tenant.lease("join", 20).unwrap_err().to_string();
+    let expected = concat!(
+        r#"in "test/tenant": "sort" holds 60 B (0 B idle) in "test/tenant/query 1", "#,
+        r#""sort" holds 30 B (0 B idle) in "test/tenant/query 2" (asked"#,
+    );
+    assert!(error.contains(expected), "{error}");
+}

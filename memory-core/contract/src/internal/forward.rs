@@ -61,6 +61,7 @@ macro_rules! forward_backend {
                 fn ordering(&self) -> Option<&dyn $crate::StreamOrder>;
                 fn registration(&self) -> Option<&dyn $crate::Registration>;
                 fn subscribe(&self, holder: ::std::sync::Weak<dyn $crate::Reclaim>);
+                fn find_layer(&self, kind: ::std::any::TypeId) -> Option<&dyn ::std::any::Any>;
             }
         }
     };

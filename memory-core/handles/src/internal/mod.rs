@@ -2,8 +2,13 @@
 #![allow(missing_debug_implementations, clippy::new_without_default)]
 
 mod holders;
+mod layer;
 pub mod ordering;
 pub mod spin;
+mod unwind;
+pub mod wait;
 
 pub use holders::Holders;
+pub use layer::{HeedsMayBlock, Reserved, find_layer, offer};
 pub use memory_core_contract::internal::*;
+pub use unwind::log_safely;

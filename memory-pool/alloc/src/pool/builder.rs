@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use memory_core_handles::internal::{ForkStamp, Holders};
+use memory_core_handles::internal::wait::WaitQueue;
+use memory_core_handles::internal::{ForkStamp, Holders, Reserved};
 use memory_core_handles::{Backend, Error, ErrorKind, Reclaim, Request, Result};
 use memory_os::asymmetric;
 
@@ -13,7 +14,6 @@ use super::growth::Limits;
 use super::heap::Heap;
 use super::state::State;
 use super::supply::Supply;
-use super::thread_exit::ExitHook;
 use memory_core_handles::internal::spin::SpinLock;
 
 /// Small pages waste little around live blocks at the limit, and long strides save system calls.
@@ -153,6 +153,7 @@ impl PoolBuilder {
             .min(self.limit / 16)
             .min(self.idle_threshold / 4);
         asymmetric::prepare();
+        let reserved = Reserved::new(Some(self.limit).filter(|&limit| limit != usize::MAX));
         let engine = Arc::new_cyclic(|engine: &Weak<Engine>| Engine {
             limits: Limits {
                 granule,
@@ -164,14 +165,14 @@ impl PoolBuilder {
             info: (self.upstream.info().clone())
                 .with_alignment(granule)
                 .with_granularity(granule),
-            exit_hook: (self.idle_threshold != usize::MAX)
-                .then(|| engine.clone() as Weak<dyn ExitHook>),
+            this: engine.clone(),
             heap: Heap {
-                state: SpinLock::new(State::new()),
+                state: SpinLock::new(State::new(reserved.clone())),
                 caches: Caches::new(self.thread_cache.unwrap_or(usual_cache)),
                 upstream: self.upstream.into(),
                 supply,
                 idle_threshold: self.idle_threshold,
+                waiters: WaitQueue::new(),
             },
             holders: Holders::default(),
         });
@@ -186,9 +187,11 @@ impl PoolBuilder {
             let request = Request::new(initial);
             request.check()?;
             let (piece, _) = engine.obtain(initial.next_multiple_of(granule), request)?;
-            engine.heap.state.lock().free_idle(piece.node());
+            let mut state = engine.heap.state.lock();
+            state.free_idle(piece.node());
+            state.counts.misses = 0;
         }
-        Ok(Pool { engine })
+        Ok(Pool { engine, reserved })
     }
 
     fn supply(&self, granule: usize) -> Result<Supply> {

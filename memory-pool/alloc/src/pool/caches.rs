@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::mem;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use memory_core_handles::Stream;
 use memory_core_handles::internal::{Closed, Gate, PerThread, StealableCell};
@@ -23,6 +23,8 @@ struct ThreadCache {
     cache: StealableCell<Cache>,
     /// A copy of the cache's total, for statistics.
     bytes: AtomicUsize,
+    /// Only the cache's own thread writes it.
+    hits: AtomicU64,
 }
 
 /// What must wait until the thread has left its cache and the lock, since it runs the user's code.
@@ -71,13 +73,22 @@ impl Caches {
             .sum()
     }
 
-    /// Runs `work` on this thread's cache, unless it has none or the caches are closed.
+    pub(super) fn hits(&self) -> u64 {
+        let hits = |own: &ThreadCache| own.hits.load(Ordering::Relaxed);
+        self.threads.iter().map(hits).sum()
+    }
+
+    /// Runs `work` on this thread's cache, unless it has none or the caches are closed. If it
+    /// succeeds, `is_hit` says whether it has served a request.
     #[inline(always)]
-    fn with_own<R>(&self, work: impl FnOnce(&mut Cache) -> Option<R>) -> Option<R> {
+    fn with_own<R>(&self, is_hit: bool, work: impl FnOnce(&mut Cache) -> Option<R>) -> Option<R> {
         let own = self.threads.get()?;
         let counted = |cache: &mut Cache| {
             let result = work(cache)?;
             own.bytes.store(cache.bytes, Ordering::Relaxed);
+            if is_hit {
+                (own.hits).store(own.hits.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+            }
             Some(result)
         };
         // SAFETY: `PerThread` gives this cache to one live thread, no `work` in this file comes
@@ -95,6 +106,7 @@ impl Caches {
         self.threads.get_or(|| ThreadCache {
             cache: StealableCell::new(Cache::new()),
             bytes: 0.into(),
+            hits: 0.into(),
         });
         let mut deferred = Deferred::default();
         let admit_and_work = |cache: &mut Cache| {
@@ -105,7 +117,7 @@ impl Caches {
             }
             Some(work(cache, &mut deferred))
         };
-        let result = self.with_own(admit_and_work)?;
+        let result = self.with_own(false, admit_and_work)?;
         if deferred.fences_are_due {
             Fences(state).record_due();
         }
@@ -115,7 +127,7 @@ impl Caches {
     /// A block from this thread's cache that is idle, or that only `stream` may be using.
     #[inline(always)]
     pub(super) fn take(&self, class: Class, stream: Option<&Stream>) -> Option<TakenNode> {
-        self.with_own(|cache| {
+        self.with_own(true, |cache| {
             let piece = cache.lists(stream)?.pop(class)?;
             cache.bytes -= class.size();
             Some(piece)
@@ -132,7 +144,7 @@ impl Caches {
             cache.bytes = bytes;
             Some(())
         };
-        self.with_own(keep).is_some()
+        self.with_own(false, keep).is_some()
     }
 
     /// Like [`take`](Self::take), and fetches a batch of blocks first.
@@ -164,6 +176,7 @@ impl Caches {
                     .for_each(|piece| lists.push(class, piece));
             }
             let piece = lists.pop(class)?;
+            state.counts.hits += 1;
             let after = lists.count(class);
             cache.bytes = cache.bytes + after * class.size() - before * class.size();
             Some(piece)

@@ -1,10 +1,10 @@
 //! The pool's shared parts, and the paths that most requests take.
 
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Weak;
 
-use memory_core_handles::internal::ForkStamp;
-use memory_core_handles::internal::Holders;
+use memory_core_handles::internal::{ForkStamp, Holders, Reserved, wait};
 use memory_core_handles::{
     Allocation, BackendInfo, Deadline, Error, ErrorKind, Reclaim, Request, Result, Stream,
 };
@@ -12,7 +12,7 @@ use memory_core_handles::{
 use super::PoolStats;
 use super::caches::Caches;
 use super::growth::Limits;
-use super::heap::Heap;
+use super::heap::{Heap, LINE};
 use super::size_classes::Class;
 use super::slow_path::SlowPath;
 use super::state::State;
@@ -20,7 +20,7 @@ use super::taken_node::TakenNode;
 use super::thread_exit::{self, ExitHook};
 use crate::placement::NodeId;
 use memory_core_handles::internal::ordering::{
-    CaptureHost, FreeLists, PendingFrees, SetId, find_members,
+    CaptureHost, FreeLists, PendingFrees, SetId, lock_for,
 };
 use memory_core_handles::internal::spin::{Guard, SpinLock};
 
@@ -37,8 +37,17 @@ pub(super) struct Engine {
     pub(super) fork: ForkStamp,
     pub(super) info: BackendInfo,
     pub(super) holders: Holders,
-    /// The pool itself, if it has an idle threshold.
-    pub(super) exit_hook: Option<Weak<dyn ExitHook>>,
+    pub(super) this: Weak<Self>,
+}
+
+/// Keeps the thread caches off while a request waits, so that every free reaches the tables and
+/// wakes it, and no later request is served from a cache.
+struct CachesOff(Weak<Engine>);
+
+impl Drop for CachesOff {
+    fn drop(&mut self) {
+        self.0.upgrade().inspect(|it| it.heap.caches.resume());
+    }
 }
 
 impl Engine {
@@ -91,8 +100,16 @@ impl Engine {
             heap: &self.heap,
             limits: self.limits,
             holders: &self.holders,
+            after_join: &|| self.turn_caches_off(),
         };
         slow_path.obtain(size, request)
+    }
+
+    fn turn_caches_off(&self) {
+        self.heap.waiters.guard_place(LINE, || {
+            self.heap.caches.suspend(&self.heap.state);
+            CachesOff(self.this.clone())
+        });
     }
 
     /// The pool's memory, unless it is that of the process from which this one was forked.
@@ -106,17 +123,30 @@ impl Engine {
 
     #[inline(never)]
     fn take_idle(&self, size: usize) -> Option<TakenNode> {
-        self.heap.state.lock().take_idle(size)
+        self.take_unless_queued(|state| state.take_idle(size))
     }
 
     #[inline(never)]
     fn take_on_stream(&self, size: usize, stream: &Stream) -> Option<TakenNode> {
-        self.heap.state.lock().take_on_stream(size, stream)
+        self.take_unless_queued(|state| state.take_on_stream(size, stream))
+    }
+
+    #[inline(always)]
+    fn take_unless_queued(
+        &self,
+        take: impl FnOnce(&mut State) -> Option<TakenNode>,
+    ) -> Option<TakenNode> {
+        self.heap.waiters.is_empty().then_some(())?;
+        let mut state = self.heap.state.lock();
+        let piece = take(&mut state)?;
+        state.counts.hits += 1;
+        Some(piece)
     }
 
     #[cold]
     #[inline(never)]
     fn take_uncached(&self, class: Class, stream: Option<&Stream>) -> Option<TakenNode> {
+        self.heap.waiters.is_empty().then_some(())?;
         let owner = stream.filter(|_| self.limits.is_opaque);
         let piece = self
             .heap
@@ -126,9 +156,11 @@ impl Engine {
         piece.or_else(|| self.take_on_stream(class.size(), stream?))
     }
 
-    /// Makes sure that the pool hears when this thread exits.
+    /// Makes sure that the pool hears when this thread exits, if it has an idle threshold.
     fn watch_thread(&self) {
-        self.exit_hook.iter().for_each(thread_exit::register);
+        if self.heap.idle_threshold != usize::MAX {
+            thread_exit::register(&self.this);
+        }
     }
 
     #[inline(always)]
@@ -187,7 +219,10 @@ impl Engine {
             && self.heap.supply.can_release(&state.placement, merged)
         {
             self.heap.release_excess(state, Some(merged));
+        } else {
+            drop(state);
         }
+        self.heap.waiters.wake(LINE);
     }
 
     #[inline(never)]
@@ -199,7 +234,7 @@ impl Engine {
         };
         let has_excess = state.idle() > self.heap.idle_threshold
             && (state.excess_in_flight || self.heap.supply.can_release(&state.placement, merged));
-        if has_excess || state.pending.is_due() {
+        if has_excess || state.pending.is_due() || !self.heap.waiters.is_empty() {
             self.after_free(state, has_excess);
         }
     }
@@ -207,23 +242,19 @@ impl Engine {
     /// Frees a block that must wait for streams, or that a graph may need to hold.
     #[inline(never)]
     fn free_ordered(&self, node: NodeId, born_in: Option<SetId>, streams: &[Stream]) {
-        let mut state = self.heap.state.lock();
-        if state.pending.is_capturing() {
-            drop(state);
-            find_members(&self.heap.state, streams);
-            state = self.heap.state.lock();
-        }
+        let mut state = lock_for(&self.heap.state, streams);
         state.used -= state.size_of(node);
         PendingFrees::free(&mut *state, node, born_in, streams, self.limits.is_opaque);
         let has_excess = state.idle() > self.heap.idle_threshold;
         self.after_free(state, has_excess);
     }
 
-    /// Makes the driver calls that a free has made necessary, if any.
+    /// Wakes a waiter, and makes the driver calls that a free has made necessary, if any.
     #[inline(never)]
     fn after_free(&self, state: Guard<'_, State>, has_excess: bool) {
         let is_due = state.pending.is_due();
         drop(state);
+        self.heap.waiters.wake(LINE);
         if is_due {
             self.heap.fences().record_due();
         }
@@ -246,6 +277,7 @@ impl CaptureHost for Engine {
 
     fn resume(&self) {
         self.heap.caches.resume();
+        self.heap.waiters.wake(LINE);
     }
 
     fn is_busy(state: &State) -> bool {
@@ -272,8 +304,18 @@ impl ExitHook for Engine {
 
 impl Reclaim for Engine {
     fn reclaim(&self, bytes: usize, deadline: Deadline) -> usize {
-        self.own_heap()
-            .map_or(0, |heap| heap.reclaim(bytes, deadline))
+        let Some(heap) = self.own_heap() else {
+            return 0;
+        };
+        let released = heap.reclaim(bytes, deadline);
+        if released < bytes {
+            heap.waiters.join_from_reclaim(LINE);
+            self.turn_caches_off();
+            if heap.state.lock().pending.streams().next().is_some() {
+                wait::poll_again(wait::UPSTREAM_POLL);
+            }
+        }
+        released
     }
 
     fn idle_bytes(&self) -> usize {
@@ -283,13 +325,17 @@ impl Reclaim for Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.own_heap().map(Heap::trim);
+        let trimmed = catch_unwind(AssertUnwindSafe(|| self.own_heap().map(Heap::trim)));
         // What is left is the parent's, or may be in use by a stream that never answered. Then the
         // upstream must not free it either, and a child must not walk tables caught half changed.
         if self.fork.is_inherited() || !self.heap.state.lock().extents.is_empty() {
             let caches = mem::replace(&mut self.heap.caches, Caches::new(0));
-            let state = mem::replace(&mut self.heap.state, SpinLock::new(State::new()));
+            let empty = SpinLock::new(State::new(Reserved::new(None)));
+            let state = mem::replace(&mut self.heap.state, empty);
             mem::forget((self.heap.upstream.clone(), caches, state));
+        }
+        if let Err(panic) = trimmed {
+            resume_unwind(panic);
         }
     }
 }

@@ -2,22 +2,28 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use memory_core_handles::internal::log_safely;
 use memory_core_handles::internal::ordering::{DEFAULT_WAIT, Fences, FreeLists};
 use memory_core_handles::internal::spin::{Guard, SpinLock};
+use memory_core_handles::internal::wait::WaitQueue;
 use memory_core_handles::{Backend, Deadline, VirtualMemory};
 
-use super::PoolStats;
 use super::addresses::release_empty_ranges;
 use super::caches::Caches;
 use super::request::USUAL_TRIES;
 use super::state::State;
+use super::stats::PoolStats;
 use super::supply::Supply;
 use super::thread_exit::may_trace;
 use super::victims::Scan;
 use crate::placement::{HOLES, NodeId, bin_of};
+
+/// A pool has one limit, so its queue has one line.
+pub(super) const LINE: usize = 0;
 
 /// All of a pool's memory: in the central tables, and in the caches of threads.
 pub(super) struct Heap {
@@ -26,6 +32,7 @@ pub(super) struct Heap {
     pub(super) upstream: Arc<dyn Backend>,
     pub(super) supply: Supply,
     pub(super) idle_threshold: usize,
+    pub(super) waiters: WaitQueue,
 }
 
 impl Heap {
@@ -49,7 +56,7 @@ impl Heap {
         let live_bytes = state.used.saturating_sub(cached) + held;
         PoolStats {
             reserved_bytes: state.reserved,
-            peak_reserved_bytes: state.peak_reserved,
+            peak_reserved_bytes: state.published.peak(),
             live_bytes,
             idle_bytes: state.reserved - live_bytes,
         }
@@ -60,12 +67,8 @@ impl Heap {
         let reserved = state.reserved;
         drop(state);
         if bytes > 0 {
-            tracing::debug!(
-                backend = self.upstream.info().name(),
-                bytes,
-                reserved,
-                "pool grew"
-            );
+            let backend = self.upstream.info().name();
+            log_safely(|| tracing::debug!(backend, bytes, reserved, "pool grew"));
         }
     }
 
@@ -119,13 +122,19 @@ impl Heap {
             return 0;
         }
         state.releasing += bytes;
+        // What an upstream does not take back because it panics is leaked, and no longer counted.
+        let mut panic = None;
+        let mut give_back = |call: &dyn Fn()| {
+            let outcome = catch_unwind(AssertUnwindSafe(call));
+            outcome.map_err(|payload| panic = Some(payload)).is_ok()
+        };
         if let Some((paging, _)) = self.paging() {
             victims.claim(&mut state.placement);
             drop(state);
-            for (_, range) in &victims.pieces {
+            victims.pieces.retain(|(_, range)| {
                 // SAFETY: these are whole committed pages that no stream uses, and are claimed.
-                unsafe { paging.decommit(range.start, range.len()) }
-            }
+                give_back(&|| unsafe { paging.decommit(range.start, range.len()) })
+            });
             state = self.state.lock();
             for &(node, _) in &victims.pieces {
                 state.placement.free(node, HOLES);
@@ -135,22 +144,21 @@ impl Heap {
             drop(state);
             for chunk in chunks {
                 // SAFETY: it is a live chunk of the upstream that nothing uses, and is forgotten.
-                unsafe { self.upstream.release(chunk, &[]) }
+                give_back(&|| unsafe { self.upstream.release(chunk, &[]) });
             }
             state = self.state.lock();
         }
         state.releasing -= bytes;
-        state.reserved -= bytes;
-        state.changes += 1;
+        state.note_released(bytes);
         let reserved = state.reserved;
         drop(state);
+        self.waiters.wake(LINE);
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
         if may_trace() {
-            tracing::debug!(
-                backend = self.upstream.info().name(),
-                bytes,
-                reserved,
-                "pool trimmed"
-            );
+            let backend = self.upstream.info().name();
+            log_safely(|| tracing::debug!(backend, bytes, reserved, "pool trimmed"));
         }
         bytes
     }

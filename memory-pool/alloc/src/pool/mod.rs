@@ -19,13 +19,15 @@ mod thread_exit;
 mod victims;
 mod waste;
 
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use memory_core_handles::internal::{HeedsMayBlock, Reserved, offer};
 use memory_core_handles::{
-    Allocation, Backend, BackendInfo, Reclaim, Registration, Request, Result, Stream, StreamOrder,
-    Transfer, VirtualMemory, delegate,
+    Allocation, Backend, BackendInfo, Measure, Metric, Reclaim, Registration, Request, Result,
+    Stream, StreamOrder, Transfer, VirtualMemory, delegate,
 };
 
 pub use builder::{Growth, PoolBuilder};
@@ -55,6 +57,7 @@ use memory_core_handles::internal::ordering::CaptureScope;
 /// ```
 pub struct Pool {
     engine: Arc<Engine>,
+    reserved: Reserved,
 }
 
 impl Pool {
@@ -122,6 +125,22 @@ unsafe impl Backend for Pool {
     fn subscribe(&self, holder: Weak<dyn Reclaim>) {
         self.engine.holders.add(holder.clone());
         self.engine.heap.upstream.subscribe(holder);
+    }
+
+    fn find_layer(&self, kind: TypeId) -> Option<&dyn Any> {
+        (offer(&self.reserved, kind).or(offer(&HeedsMayBlock, kind)))
+            .or_else(|| self.engine.heap.upstream.find_layer(kind))
+    }
+}
+
+impl Measure for Pool {
+    fn measure(&self, report: &mut dyn FnMut(Metric<'_>)) {
+        if let Some(heap) = self.engine.own_heap() {
+            let mut counts = heap.state.lock().counts;
+            counts.hits += heap.caches.hits();
+            let metrics = stats::metrics(heap.stats(), counts, heap.waiters.stats());
+            metrics.into_iter().for_each(report);
+        }
     }
 }
 

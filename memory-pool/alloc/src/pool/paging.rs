@@ -74,14 +74,14 @@ impl Plan {
         }
         if let Err(failure) = outcome {
             if pager.has_moved {
-                state.reserved -= victims.bytes;
-                state.changes += 1;
+                state.note_released(victims.bytes);
             }
             restore(&mut state, segments, own, miss);
             drop(state);
             return shortage.refused(failure);
         }
         state.note_reserved(fresh, pager.granted.unwrap_or_default());
+        state.counts.moved_bytes += victims.bytes as u64;
         let piece = fuse(&mut state, &segments, window, miss);
         heap.note_growth(state, fresh);
         Ok(Attempt::Got(piece))

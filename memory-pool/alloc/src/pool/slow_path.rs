@@ -3,24 +3,24 @@
 use std::time::Duration;
 use std::{mem, slice};
 
-use memory_core_handles::internal::{Backoff, ByteSize, Holders};
-use memory_core_handles::{Deadline, Error, ErrorKind, Request, Result};
+use memory_core_handles::internal::{Backoff, ByteSize, Holders, wait};
+use memory_core_handles::{Deadline, Error, ErrorKind, Reclaim, Request, Result};
 
 use super::growth::{Grower, Limits};
-use super::heap::Heap;
+use super::heap::{Heap, LINE};
 use super::request::{Attempt, Effort, Miss, Shortage, USUAL_TRIES};
 use super::state::State;
 use super::taken_node::TakenNode;
 use super::waste::WasteSteps;
 use crate::placement::bin_of;
-use memory_core_handles::internal::ordering::{DEFAULT_WAIT, Outcome, SetId, find_members};
+use memory_core_handles::internal::ordering::{DEFAULT_WAIT, Outcome, SetId, lock_for};
 
-/// While a request waits, the upstream gets this much of its deadline at a time, so that blocks
-/// freed into the pool meanwhile are noticed.
+/// While a request waits, the upstream and the holders get this much of its deadline at a time, so
+/// that blocks freed into the pool meanwhile are noticed.
 const UPSTREAM_WAIT: Duration = Duration::from_millis(20);
 
-/// Other threads can free and take memory for ever without leaving enough, so past its deadline a
-/// request stops after this many rounds of apparent progress.
+/// Other threads can free and take memory for ever without leaving enough, so an attempt stops
+/// after this many rounds of apparent progress.
 const MOST_ROUNDS: u32 = 256;
 
 pub(super) struct SlowPath<'a> {
@@ -28,6 +28,7 @@ pub(super) struct SlowPath<'a> {
     pub(super) limits: Limits,
     /// The pools and tiers that are built on this pool.
     pub(super) holders: &'a Holders,
+    pub(super) after_join: &'a dyn Fn(),
 }
 
 impl SlowPath<'_> {
@@ -44,18 +45,32 @@ impl SlowPath<'_> {
             reuses: request.stream().filter(|_| self.limits.is_opaque),
             set: None,
         };
-        let mut state = self.heap.state.lock();
-        if let Some(stream) = request.stream().filter(|_| state.pending.is_capturing()) {
-            drop(state);
-            find_members(&self.heap.state, slice::from_ref(stream));
-            state = self.heap.state.lock();
-            miss.set = state.pending.member(stream).map(|member| member.set);
-        }
+        let mut has_searched = self.heap.waiters.is_empty();
+        let found = match has_searched {
+            true => self.search(&mut miss)?,
+            false => None,
+        };
+        let piece = match found {
+            Some(piece) => piece,
+            None => wait::in_turn(request.deadline(), || {
+                self.attempt(&mut miss, mem::take(&mut has_searched))
+            })?,
+        };
+        miss.set
+            .inspect(|&set| self.heap.state.lock().pending.note_allocated(set));
+        Ok((piece, miss.set))
+    }
+
+    /// Looks harder than the quick search, and finds out whether the request is in a capture.
+    fn search(&self, miss: &mut Miss<'_>) -> Result<Option<TakenNode>> {
+        let stream = miss.request.stream();
+        let mut state = lock_for(&self.heap.state, stream.map_or(&[], slice::from_ref));
+        miss.set = stream.and_then(|stream| Some(state.pending.member(stream)?.set));
         if state.placement.is_full() {
             drop(state);
             let detail = "the pool has too many blocks";
             let error = Error::new(ErrorKind::OutOfMemory, "allocate", detail);
-            return Err(self.explain(Some(error), &request));
+            return Err(self.explain(Some(error), &miss.request));
         }
         let found = miss.search(&mut state, USUAL_TRIES).or_else(|| {
             let asker = miss.reuses.filter(|_| miss.set.is_none());
@@ -67,24 +82,43 @@ impl SlowPath<'_> {
         if found.is_none() {
             let reserved = state.reserved;
             state.pending.note_miss(miss.reuses, reserved);
+        } else if wait::is_first_attempt() {
+            state.counts.hits += 1;
         }
-        drop(state);
-        let piece = match found {
-            Some(piece) => piece,
-            None if size > self.limits.limit => return Err(self.explain(None, &request)),
-            None => {
-                self.check_whole_pages(size, &request)?;
-                self.make_room(&miss)?
-            }
-        };
-        miss.set
-            .inspect(|&set| self.heap.state.lock().pending.note_allocated(set));
-        Ok((piece, miss.set))
+        Ok(found)
     }
 
-    /// Refuses what fits the limit but not its whole pages, for which no wait could help.
-    fn check_whole_pages(&self, size: usize, request: &Request<'_>) -> Result<()> {
+    /// Does all that it can for a request, short of waiting for other owners.
+    fn attempt(&self, miss: &mut Miss<'_>, has_searched: bool) -> Result<TakenNode> {
+        let fits = self.check_size(miss.size, &miss.request);
+        let idle = self.heap.state.lock().idle();
+        let is_admitted =
+            fits.is_ok() && (self.heap.waiters).admits(LINE, miss.size as u64, idle as u64);
+        if is_admitted
+            && !has_searched
+            && let Some(piece) = self.search(miss)?
+        {
+            return Ok(piece);
+        }
+        self.heap.state.lock().counts.misses += u64::from(wait::is_first_attempt());
+        fits?;
+        if !is_admitted {
+            let error = self.explain(None, &miss.request);
+            return Err(error.with_context("earlier requests are waiting"));
+        } else if !wait::may_block() {
+            self.heap.waiters.join(LINE, miss.size as u64);
+            return Err(self.explain(None, &miss.request));
+        }
+        let outcome = self.make_room(miss);
+        // It may have made more room than it took, or held some for a while.
+        self.heap.waiters.wake(LINE);
+        outcome
+    }
+
+    /// Refuses what does not fit the limit or its whole pages, for which no wait could help.
+    fn check_size(&self, size: usize, request: &Request<'_>) -> Result<()> {
         match self.heap.paging() {
+            _ if size > self.limits.limit => Err(self.explain(None, request)),
             Some((_, page)) if size > self.limits.limit / page * page => {
                 Err(self.explain(None, request).with_context(format_args!(
                     "the pool holds whole pages of {}",
@@ -107,10 +141,11 @@ impl SlowPath<'_> {
         let mut waste_steps = WasteSteps::default();
         let mut wait_until: Option<Deadline> = None;
         let mut drained = None;
-        let mut backoff = Backoff::new();
+        let mut has_spent_time = false;
         let mut rounds: u32 = 0;
         let mut may_wait_for_all = deadline.is_none();
         loop {
+            let joins = wait::joins();
             let attempt = Grower {
                 heap: self.heap,
                 limits: self.limits,
@@ -127,6 +162,21 @@ impl SlowPath<'_> {
                 }
                 Attempt::Short(shortage) => shortage,
             };
+            // A budget that has shrunk may allow less than the pool already holds.
+            let most = |(_, limit): (_, usize)| limit.max(self.heap.state.lock().reserved);
+            let upstream_limit = shortage.refusal.as_ref().and_then(Error::limit);
+            if upstream_limit.is_some_and(|limit| most(limit) < miss.size) {
+                wait::cannot_fit();
+                return Err(self.explain(shortage.refusal, &miss.request));
+            }
+            if shortage.refusal.is_some() && wait::joins() == joins {
+                wait::poll_again(wait::UPSTREAM_POLL);
+            }
+            self.heap.waiters.join(LINE, miss.size as u64);
+            (self.after_join)();
+            if wait::is_held() {
+                return Err(self.explain(shortage.refusal, &miss.request));
+            }
             (effort.exact_size, effort.may_waste) = (true, true);
             effort.was_refused |= shortage.refusal.is_some();
             let wait_until =
@@ -138,32 +188,39 @@ impl SlowPath<'_> {
             rounds = rounds.saturating_add(1);
             // Each fence takes a round, and the request may need more fences than it has rounds.
             if rounds == MOST_ROUNDS && mem::take(&mut may_wait_for_all) {
-                self.heap.fences().wait_all(wait_until);
+                (self.heap.waiters).timed(|| self.heap.fences().wait_all(wait_until));
                 rounds = 0;
                 continue;
             }
             let waiting = deadline.filter(|deadline| !deadline.has_passed());
-            if rounds < MOST_ROUNDS || waiting.is_some() {
+            if rounds < MOST_ROUNDS {
                 if self.make_more_idle(miss, &shortage, waiting, wait_until, &mut stream_error) {
                     continue;
                 }
-                if shortage.contended || self.heap.state.lock().progress() != shortage.progress {
+                // Inside a reclaim, the growth that is under way may be this thread's own.
+                let state = self.heap.state.lock();
+                let is_contended =
+                    shortage.contended && (state.releasing != 0 || !wait::is_reclaiming());
+                let has_progressed = state.progress() != shortage.progress;
+                drop(state);
+                if is_contended || has_progressed {
                     self.wait_for_other_threads(wait_until);
                     continue;
                 }
-            }
-            match waiting {
-                Some(deadline) => {
-                    backoff.pause(deadline);
+                if let Some(deadline) = waiting.filter(|_| shortage.refusal.is_some())
+                    && !mem::replace(&mut has_spent_time, true)
+                {
                     effort.deadline = Some(deadline.min(UPSTREAM_WAIT.into()));
-                }
-                None => {
-                    let error = self.explain(shortage.refusal, &miss.request);
-                    return Err(stream_error.into_iter().fold(error, |error, cause| {
-                        error.with_context(format_args!("freed memory waits on a stream ({cause})"))
-                    }));
+                    continue;
                 }
             }
+            if rounds >= MOST_ROUNDS || stream_error.is_some() {
+                wait::poll_again(wait::FENCE_POLL);
+            }
+            let error = self.explain(shortage.refusal, &miss.request);
+            return Err(stream_error.into_iter().fold(error, |error, cause| {
+                error.with_context(format_args!("freed memory waits on a stream ({cause})"))
+            }));
         }
     }
 
@@ -192,8 +249,12 @@ impl SlowPath<'_> {
             return true;
         }
         // With a deadline, other threads' frees count too, so a fence gets only a short wait.
-        let short_wait = waiting.map_or(wait_until, |deadline| deadline.min(UPSTREAM_WAIT.into()));
-        *stream_error = match self.heap.fences().wait_any(None, short_wait) {
+        let by = match wait::can_wait() {
+            true => wait::fence_wait(wait_until),
+            false => wait_until,
+        };
+        let wait_for_a_fence = || self.heap.fences().wait_any(None, by);
+        *stream_error = match self.heap.waiters.timed(wait_for_a_fence) {
             Ok(Outcome::Released) => return true,
             Ok(Outcome::Running) => Some(Error::new(
                 ErrorKind::TimedOut,
@@ -207,11 +268,9 @@ impl SlowPath<'_> {
             return true;
         }
         // An upstream that refuses has asked the holders itself.
-        let ask = waiting.map_or(Deadline::NOW, |_| short_wait);
-        shortage.refusal.is_none()
-            && self
-                .holders
-                .any(|holder| holder.reclaim(shortage.bytes, ask) > 0)
+        let by = waiting.map_or(Deadline::NOW, |it| it.min(UPSTREAM_WAIT.into()));
+        let gives = |holder: &dyn Reclaim| wait::ask(holder, shortage.bytes, by) > 0;
+        shortage.refusal.is_none() && self.holders.any(gives)
     }
 
     /// Waits until another thread's growth or trimming has ended.
@@ -220,7 +279,8 @@ impl SlowPath<'_> {
         let seen = self.heap.state.lock().progress();
         let undecided = || {
             let state = self.heap.state.lock();
-            state.is_changing() && state.progress() == seen
+            let is_changing = state.releasing != 0 || state.is_changing() && !wait::is_reclaiming();
+            is_changing && state.progress() == seen
         };
         // The other thread may be waiting for this one, inside a reclaim, so the wait is short.
         let deadline = deadline.min(UPSTREAM_WAIT.into());

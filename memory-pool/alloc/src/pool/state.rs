@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::slice;
 
+use memory_core_handles::internal::Reserved;
 use memory_core_handles::{Allocation, Granted, Stream};
 
 use super::size_classes::{Cache, Class, SizeClassLists};
+use super::stats::Counts;
 use super::taken_node::TakenNode;
 use crate::placement::{IDLE, NodeId, Placement, bin_of};
 use memory_core_handles::internal::ordering::{FreeLists, InFlight, ListId, PendingFrees, Stamp};
@@ -18,7 +20,9 @@ pub(super) struct State {
     pub(super) peak_needed: usize,
     /// Bytes committed or allocated from the upstream.
     pub(super) reserved: usize,
-    pub(super) peak_reserved: usize,
+    /// A copy of that, with its peak, for a tracker above the pool.
+    pub(super) published: Reserved,
+    pub(super) counts: Counts,
     /// What holds for all of them.
     granted: Granted,
     /// Bytes that threads are now asking the upstream for. They count against the limit.
@@ -42,13 +46,14 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(published: Reserved) -> Self {
         Self {
             placement: Placement::new(),
             used: 0,
             peak_needed: 0,
             reserved: 0,
-            peak_reserved: 0,
+            published,
+            counts: Counts::default(),
             granted: Granted::default(),
             growing: 0,
             with_spare: 0,
@@ -200,7 +205,16 @@ impl State {
             self.granted.intersect(granted)
         };
         self.reserved += size;
-        self.peak_reserved = self.peak_reserved.max(self.reserved);
+        self.published.set(self.reserved);
+        self.counts.grown_bytes += size as u64;
+        self.changes += 1;
+    }
+
+    /// Counts `size` bytes that have gone back to the upstream.
+    pub(super) fn note_released(&mut self, size: usize) {
+        self.reserved -= size;
+        self.published.set(self.reserved);
+        self.counts.released_bytes += size as u64;
         self.changes += 1;
     }
 

@@ -1,6 +1,7 @@
 //! Telling pools that a thread which has cached their blocks is exiting.
 
 use std::cell::{Cell, RefCell};
+use std::ptr;
 use std::sync::Weak;
 
 pub(super) trait ExitHook: Send + Sync {
@@ -24,11 +25,14 @@ thread_local! {
 }
 
 /// Has `hook` run when this thread exits, once however often it is registered.
-pub(super) fn register(hook: &Weak<dyn ExitHook>) {
+pub(super) fn register(hook: &Weak<impl ExitHook + 'static>) {
     // A thread that is exiting already has nothing to register with.
     let _ = HOOKS.try_with(|hooks| {
         let mut hooks = hooks.0.borrow_mut();
-        if !hooks.iter().any(|known| known.ptr_eq(hook)) {
+        if !hooks
+            .iter()
+            .any(|known| ptr::addr_eq(known.as_ptr(), hook.as_ptr()))
+        {
             hooks.retain(|known| known.strong_count() > 0);
             hooks.push(hook.clone());
         }

@@ -11,6 +11,7 @@
 mod capture;
 mod capture_sets;
 mod fences;
+mod members;
 mod pending;
 mod scope;
 mod stamp;
@@ -18,7 +19,8 @@ mod stream_state;
 
 pub use capture_sets::{Member, SetId};
 pub use fences::{DEFAULT_WAIT, Fences, Outcome};
+pub use members::lock_for;
 pub use pending::{FreeLists, PendingFrees};
-pub use scope::{CaptureHost, CaptureScope, find_members};
+pub use scope::{CaptureHost, CaptureScope};
 pub use stamp::{InFlight, Stamp};
 pub use stream_state::{ListId, OwnList};

@@ -1,6 +1,7 @@
 //! The public handle of a graph capture, and the steps of a capture that call a driver.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use crate::internal::{Backoff, queue_of, retain_stream};
@@ -45,7 +46,10 @@ impl<H: CaptureHost> Steps for H {
         }
         // A graph may be launched on any stream, so it gets only idle memory. This is the last
         // chance to make more of it.
-        Fences(tables).wait_all(deadline);
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| Fences(tables).wait_all(deadline))) {
+            self.resume();
+            resume_unwind(panic);
+        }
         let (capture, set, _streams) = capture::begin(&mut *tables.lock(), stream, shared);
         let is_busy = || {
             let mut tables = tables.lock();
@@ -73,7 +77,7 @@ impl<H: CaptureHost> Steps for H {
 
 /// Finds out which of `streams` have joined a running capture through an event.
 #[cold]
-pub fn find_members<T: FreeLists>(tables: &SpinLock<T>, streams: &[Stream]) {
+pub(super) fn find_members<T: FreeLists>(tables: &SpinLock<T>, streams: &[Stream]) {
     for stream in streams {
         let origins: Vec<(SetId, Stream)> = {
             let mut tables = tables.lock();

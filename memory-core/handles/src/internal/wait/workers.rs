@@ -1,0 +1,148 @@
+//! The background threads that make the attempts of all futures, and their timers.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+use std::{mem, ptr, thread};
+
+use memory_core_contract::internal::{ForkStamp, lock};
+use memory_core_contract::{Deadline, Error};
+
+/// More than one, so that a holder which spills to a slow disk does not delay unrelated requests.
+const MOST_THREADS: usize = 4;
+const IDLE_EXIT: Duration = Duration::from_secs(1);
+
+pub(super) trait Task: Send + Sync {
+    fn run(self: Arc<Self>);
+
+    /// There is no thread to run it.
+    fn fail(&self, error: Error);
+}
+
+#[derive(Default)]
+struct State {
+    ready: VecDeque<Arc<dyn Task>>,
+    timers: BTreeMap<(Instant, u64), Waker>,
+    last_timer: u64,
+    threads: usize,
+    /// The threads that are inside a task.
+    busy: usize,
+}
+
+pub(super) struct Workers {
+    stamp: ForkStamp,
+    state: Mutex<State>,
+    arrival: Condvar,
+}
+
+/// Dropping it cancels the wake-up.
+pub(super) struct Timer(&'static Workers, (Instant, u64));
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        if !self.0.stamp.is_inherited() {
+            let _waker = lock(&self.0.state).timers.remove(&self.1);
+        }
+    }
+}
+
+impl Workers {
+    /// This process's workers. A forked child makes its own, and never touches its parent's lock.
+    pub(super) fn get() -> &'static Self {
+        static CURRENT: AtomicPtr<Workers> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            let known = CURRENT.load(Ordering::Acquire);
+            // SAFETY: the pointer is null, or comes from the leak below and is valid for ever.
+            if let Some(workers) = unsafe { known.as_ref() }
+                && !workers.stamp.is_inherited()
+            {
+                return workers;
+            }
+            let fresh = Box::leak(Box::new(Self {
+                stamp: ForkStamp::now(),
+                state: Mutex::default(),
+                arrival: Condvar::new(),
+            }));
+            // If another thread was first, the next round finds its value.
+            let _ = CURRENT.compare_exchange(known, fresh, Ordering::AcqRel, Ordering::Acquire);
+        }
+    }
+
+    pub(super) fn submit(&'static self, task: Arc<dyn Task>) {
+        let mut state = lock(&self.state);
+        state.ready.push_back(task);
+        self.call_a_thread(state);
+    }
+
+    /// Only a worker calls this, and it looks at the timers when its task returns.
+    pub(super) fn wake_at(&'static self, time: Deadline, waker: Waker) -> Option<Timer> {
+        let time = Instant::now().checked_add(time.remaining()?)?;
+        let mut state = lock(&self.state);
+        state.last_timer += 1;
+        let key = (time, state.last_timer);
+        state.timers.insert(key, waker);
+        Some(Timer(self, key))
+    }
+
+    /// Has a thread that is not busy look for work, and starts one if need be.
+    fn call_a_thread(&'static self, mut state: MutexGuard<'_, State>) {
+        if state.busy < state.threads || state.threads == MOST_THREADS {
+            drop(state);
+            return self.arrival.notify_one();
+        }
+        state.threads += 1;
+        drop(state);
+        let builder = thread::Builder::new().name("memory-waiter".into());
+        if let Err(cause) = builder.spawn(|| self.work()) {
+            let mut state = lock(&self.state);
+            state.threads -= 1;
+            if state.threads == 0 {
+                let stranded = mem::take(&mut state.ready);
+                drop(state);
+                let error = Error::from_io("wait for memory", "start a thread", &cause);
+                stranded.iter().for_each(|task| task.fail(error.clone()));
+            }
+        }
+    }
+
+    fn work(&'static self) {
+        let mut state = lock(&self.state);
+        let mut idle_since = Instant::now();
+        loop {
+            let now = Instant::now();
+            let next_timer = state.timers.first_key_value().map(|(key, _)| key.0);
+            if next_timer.is_some_and(|time| time <= now) {
+                let due = state.timers.pop_first();
+                drop(state);
+                due.into_iter().for_each(|(_, waker)| waker.wake());
+                state = lock(&self.state);
+            } else if let Some(task) = state.ready.pop_front() {
+                state.busy += 1;
+                // The task may block, so another thread sees to whatever else there is.
+                if state.ready.is_empty() && next_timer.is_none() {
+                    drop(state);
+                } else {
+                    self.call_a_thread(state);
+                }
+                // A panic in a user's waker or destructor must not strand the other tasks.
+                catch_unwind(AssertUnwindSafe(|| task.run())).unwrap_or_else(mem::forget);
+                (state, idle_since) = (lock(&self.state), Instant::now());
+                state.busy -= 1;
+            } else {
+                let is_needed = next_timer.is_some() && state.threads - state.busy == 1;
+                if !is_needed && now - idle_since >= IDLE_EXIT {
+                    state.threads -= 1;
+                    // This may be the only thread that has seen the next timer.
+                    return self.arrival.notify_one();
+                }
+                let pause = next_timer.map_or(IDLE_EXIT, |time| IDLE_EXIT.min(time - now));
+                let woken = self.arrival.wait_timeout(state, pause);
+                state = woken.unwrap_or_else(PoisonError::into_inner).0;
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Fences and upstreams that panic.
+#![allow(unsafe_code)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use memory_core::conformance::{Faults, Faulty};
+use memory_core::{Access, Allocation, BackendInfo};
+use memory_host::HostBackend;
+use memory_pool::Pool;
+use memory_pool::prelude::*;
+
+use crate::MIB;
+use crate::device::{Device, stream};
+
+#[test]
+fn a_fence_that_panics_when_a_capture_begins_leaves_the_thread_caches_on() {
+    let pool = Memory::new(Pool::new(Device::new(Access::Opaque)).unwrap());
+    let (stream, work) = stream();
+    drop(pool.alloc_with(Request::new(MIB).on_stream(&stream)));
+    work.panics.store(true, SeqCst);
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.begin_capture(&stream))).is_err());
+    work.panics.store(false, SeqCst);
+
+    // A block that this thread has cached is out of another thread's reach.
+    let address = || pool.alloc(64).unwrap().addr();
+    let cached = address();
+    assert_ne!(
+        std::thread::scope(|it| it.spawn(address).join().unwrap()),
+        cached
+    );
+}
+
+#[test]
+fn a_fence_that_panics_when_the_pool_is_dropped_leaves_the_upstream_alive() {
+    let device = std::sync::Arc::new(Device::new(Access::Opaque));
+    let pool = Memory::new(Pool::new(device.clone()).unwrap());
+    let (stream, work) = stream();
+    drop(pool.alloc_with(Request::new(MIB).on_stream(&stream)));
+    work.panics.store(true, SeqCst);
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(pool))).is_err());
+    assert_eq!(std::sync::Arc::strong_count(&device), 2);
+}
+
+#[derive(Debug)]
+struct PanicsOnce(Faulty<HostBackend>, AtomicBool);
+
+// SAFETY: it passes each call on, or leaks.
+unsafe impl Backend for PanicsOnce {
+    fn info(&self) -> &BackendInfo {
+        self.0.info()
+    }
+
+    unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation, Error> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.0.allocate(request) }
+    }
+
+    unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+        assert!(self.1.swap(true, SeqCst), "the upstream's bug");
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.0.release(allocation, streams) }
+    }
+}
+
+#[test]
+fn an_upstream_that_panics_on_one_chunk_gets_the_others_and_the_limit_stays_whole() {
+    let faults = Faults::new();
+    let upstream = PanicsOnce(Faulty::new(HostBackend::new(), &faults), false.into());
+    let pool = Pool::builder(upstream).limit(4 * MIB).step(MIB);
+    let pool = Memory::new(pool.build().unwrap());
+    drop([(); 4].map(|()| pool.alloc(MIB).unwrap()));
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.trim())).is_err());
+    assert_eq!((pool.stats().reserved_bytes, faults.held_bytes()), (0, MIB));
+    pool.alloc(4 * MIB).unwrap();
+}
