@@ -85,6 +85,7 @@ struct Facts {
     usage: Option<(usize, usize)>,
     limit: Option<(String, usize)>,
     native_code: Option<i64>,
+    index: Option<usize>,
 }
 
 impl Error {
@@ -100,6 +101,7 @@ impl Error {
             usage: None,
             limit: None,
             native_code: None,
+            index: None,
         }))
     }
 
@@ -162,6 +164,13 @@ impl Error {
         self.edit(|facts| facts.native_code = Some(code))
     }
 
+    /// Sets or clears [`index`](Self::index).
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_index(self, index: impl Into<Option<usize>>) -> Self {
+        self.edit(|facts| facts.index = index.into())
+    }
+
     /// Puts `context` in front of the cause.
     #[must_use]
     pub fn with_context(self, context: impl fmt::Display) -> Self {
@@ -209,6 +218,11 @@ impl Error {
             .map(|(name, bytes)| (name.as_str(), *bytes))
     }
 
+    /// For a call that was given a set, the position in it of the member that this is about.
+    pub fn index(&self) -> Option<usize> {
+        self.0.index
+    }
+
     /// The `errno` or the driver's result code.
     pub fn native_code(&self) -> Option<i64> {
         self.0.native_code
@@ -222,6 +236,9 @@ impl fmt::Display for Error {
             write!(f, "{backend}: ")?;
         }
         write!(f, "{}: {}", facts.operation, facts.kind.summary())?;
+        if let Some(index) = facts.index {
+            write!(f, ": at index {index} of the set")?;
+        }
         if !facts.detail.is_empty() {
             write!(f, ": {}", facts.detail)?;
         }

@@ -32,6 +32,7 @@ pub struct BackendInfo {
     access: Access,
     alignment: usize,
     granularity: usize,
+    is_one_region: bool,
 }
 
 impl BackendInfo {
@@ -44,6 +45,7 @@ impl BackendInfo {
             access,
             alignment: 1,
             granularity: 1,
+            is_one_region: false,
         }
     }
 
@@ -63,6 +65,18 @@ impl BackendInfo {
     pub fn with_access(mut self, access: Access) -> Self {
         self.access = access;
         self
+    }
+
+    /// Says that all allocations are parts of one region, so that neighbours form one range.
+    #[doc(hidden)]
+    pub fn in_one_region(mut self) -> Self {
+        self.is_one_region = true;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn is_one_region(&self) -> bool {
+        self.is_one_region
     }
 
     /// The name in errors and reports.

@@ -5,12 +5,13 @@ use std::thread;
 use memory_core::prelude::*;
 use memory_host::HostBackend;
 use memory_pool::Retention::{Discardable, Kept};
-use memory_pool::Tiers;
+use memory_pool::{PinOptions, Pool, Tiers};
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 
 use crate::contents::{assert_holds, assert_intact, bytes, store, units};
 use crate::device::Device;
-use crate::{UNIT, disk, with_long_deadline};
+use crate::kinds::Kind;
+use crate::{KIB, MIB, UNIT, disk, with_long_deadline};
 
 fn budget(name: &str, units: usize) -> Budget {
     let resource = MemoryResource::adaptive_device(name, name).with_capacity(1 << 40, None);
@@ -111,4 +112,116 @@ fn two_stacks_that_ask_each_other_for_memory_both_finish() {
             });
         }
     });
+}
+
+fn in_bytes(name: &str, bytes: usize) -> Budget {
+    budget(name, bytes / UNIT)
+}
+
+#[test]
+fn a_neighbours_lease_costs_a_cache_at_most_four_times_its_size() {
+    for kind in Kind::ALL {
+        let budget = in_bytes(&format!("cache on {kind:?}"), 128 * MIB);
+        let top = budget.wrap("cache", kind.backend(128 * MIB));
+        let tiers = Tiers::builder().tier(top, usize::MAX).build().unwrap();
+        let _entries = crate::proportion::warm(&tiers, 128 * MIB, 64 * KIB);
+        let before = tiers.stats()[0].buffers;
+        assert!(before > 2000, "{kind:?}: {before}");
+        let _lease = budget.lease("neighbour", 2 * MIB as u64).unwrap();
+        let lost = (before - tiers.stats()[0].buffers) * 64 * KIB;
+        assert!(lost <= 8 * MIB, "{kind:?}: {lost}");
+    }
+}
+
+#[test]
+fn a_lease_that_pins_keep_out_evicts_nothing_from_their_pages() {
+    let budget = in_bytes("pinned pages", 8 * MIB);
+    let top = budget.wrap("cache", Kind::LargePages.backend(8 * MIB));
+    let tiers = Tiers::builder().tier(top, usize::MAX).build().unwrap();
+    let buffers = units(&tiers, 256, Discardable);
+    let _pins = tiers.read_all(buffers.iter().step_by(32), PinOptions::new());
+    assert!(budget.lease("neighbour", 2 * MIB as u64).is_err());
+    assert_intact(&buffers);
+}
+
+#[test]
+fn a_request_that_pins_keep_out_of_a_budget_discards_nothing() {
+    for kind in [Kind::Pages, Kind::Chunks] {
+        let top = in_bytes(&format!("half pinned {kind:?}"), 64 * MIB);
+        let top = top.wrap("cache", kind.backend(64 * MIB));
+        let tiers = Tiers::builder().tier(top, usize::MAX).build().unwrap();
+        let entry = |_| {
+            tiers
+                .alloc_with(MIB, Discardable, PinOptions::new())
+                .unwrap()
+        };
+        let mut pins: Vec<_> = (0..48).map(entry).collect();
+        let _unpinned: Vec<_> = pins.drain(32..).map(|pin| pin.unpin()).collect();
+        let error = tiers.alloc(40 * MIB).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+        assert_eq!(tiers.stats()[0].discarded_buffers, 0, "{kind:?}");
+        drop(tiers.alloc(24 * MIB).unwrap());
+        assert!(
+            tiers.stats()[0].discarded_buffers <= 12,
+            "{kind:?} {tiers:?}"
+        );
+    }
+}
+
+#[test]
+fn a_tier_with_no_capacity_of_its_own_fills_a_small_budget() {
+    for kind in [Kind::Pages, Kind::Chunks] {
+        let budget = in_bytes(&format!("small {kind:?}"), MIB);
+        let top = budget.wrap("query", kind.backend(MIB));
+        let tiers = Tiers::builder().tier(top, usize::MAX).build().unwrap();
+        let pins: Vec<_> = (0..).map_while(|_| tiers.alloc(4 * KIB).ok()).collect();
+        assert_eq!(pins.len(), 256, "{kind:?}");
+    }
+}
+
+#[test]
+fn tiers_for_each_query_share_a_budgeted_pool_and_are_charged_once() {
+    let process = in_bytes("process", 16 * MIB);
+    let pool = Memory::new(Pool::new(process.wrap("pool", HostBackend::new())).unwrap());
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                let query = process.nested("query", MemoryBudget::Bytes(4 * MIB as u64));
+                let top = query.wrap("tiers", pool.clone());
+                let builder = Tiers::builder().tier(top, usize::MAX);
+                let tiers = builder.tier(disk(), 64 * MIB).build().unwrap();
+                assert_intact(&units(&tiers, 400, Kept));
+                assert!(query.peak_bytes() > 3 * MIB as u64);
+            });
+        }
+    });
+    assert_eq!(process.held_bytes(), pool.stats().reserved_bytes as u64);
+    assert_eq!(pool.stats().live_bytes, 0);
+}
+
+#[test]
+fn metrics_show_each_tiers_hits_misses_moves_and_waits() {
+    let tiers = crate::host_and_disk(2, 8);
+    let buffers = units(&tiers, 4, Kept);
+    assert_intact(&buffers[..1]);
+    assert_intact(&buffers[..1]);
+    let text = memory_telemetry::report::Metrics::new()
+        .source("kv", &tiers)
+        .to_string();
+    let value = |name: &str, tier: usize| -> f64 {
+        let is_it =
+            |line: &&str| line.starts_with(name) && line.contains(&format!("tier=\"{tier}\""));
+        let line = text
+            .lines()
+            .find(is_it)
+            .unwrap_or_else(|| panic!("{name} in {text}"));
+        line.rsplit(' ').next().unwrap().parse().unwrap()
+    };
+    assert_eq!(
+        [value("memory_tier_hits", 0), value("memory_tier_hits", 1)],
+        [1.0; 2]
+    );
+    assert_eq!(value("memory_tier_misses", 0), 1.0);
+    assert_eq!(value("memory_tier_out_bytes", 1), UNIT as f64);
+    assert!(value("memory_tier_waits", 0) > 0.0 && value("memory_tier_wait_seconds", 0) > 0.0);
 }

@@ -12,6 +12,12 @@ use crate::UNIT;
 pub(crate) struct Draws(pub(crate) u64);
 
 impl Draws {
+    /// A size from `least` to `most`, both powers of two, with as many in each doubling.
+    pub(crate) fn size(&mut self, least: usize, most: usize) -> usize {
+        let floor = least << self.below((most / least).ilog2() as usize);
+        floor + self.below(floor + 1)
+    }
+
     pub(crate) fn below(&mut self, bound: usize) -> usize {
         self.0 = self
             .0
@@ -25,7 +31,11 @@ impl Draws {
 pub(crate) fn bytes(seed: usize, size: usize) -> &'static [u8] {
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let mut draws = Draws(1);
-        (0..2 << 20).map(|_| draws.below(256) as u8).collect()
+        // Its period is no multiple of any alignment, so misplaced bytes still differ.
+        let period: Vec<u8> = (0..(1 << 20) + 13)
+            .map(|_| draws.below(256) as u8)
+            .collect();
+        period.repeat(18)
     });
     &NOISE[seed % (1 << 20)..][..size]
 }

@@ -105,6 +105,13 @@ impl Late {
         })
     }
 
+    /// A stream that is busy until its controls say otherwise.
+    pub(crate) fn stalled_stream() -> (Stream, Arc<Controls>) {
+        let controls = Arc::new(Controls::default());
+        controls.stalled.store(true, SeqCst);
+        (Stream::new(OneJob(Self::new(&controls, || {}))), controls)
+    }
+
     pub(crate) fn stream(work: impl FnOnce() + Send + 'static) -> Stream {
         Stream::new(OneJob(Self::new(&Arc::default(), work)))
     }

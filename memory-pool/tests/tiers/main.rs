@@ -7,13 +7,18 @@ mod contents;
 mod copier;
 mod device;
 mod faults;
+mod futures;
+mod kinds;
 #[cfg(feature = "cli")]
 mod kv;
 mod misuse;
+mod mixed_sizes;
 mod model;
+mod order;
 mod pins;
 mod policy;
 mod processes;
+mod proportion;
 mod scale;
 mod spilling;
 mod stress;
@@ -25,6 +30,7 @@ use memory_host::HostBackend;
 use memory_pool::{PinOptions, Tiers, TiersBuilder};
 
 const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 /// The size of a buffer wherever the size does not matter.
 const UNIT: usize = 32 * KIB;
 /// Reached only by a test that is about to fail.

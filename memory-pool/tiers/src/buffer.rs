@@ -24,13 +24,13 @@ impl TieredBuffer {
 
     /// The highest tier that has it at this moment, or `None` if it has been discarded.
     pub fn tier(&self) -> Option<usize> {
-        self.tiers.engine.lock().ok()?.tier_of(self.id)
+        self.tiers.engine().lock().ok()?.state.tier_of(self.id)
     }
 
     /// Another handle, counted in the state, to a buffer that has a handle or a pin.
     pub(super) fn new_handle(tiers: &Arc<Runtime>, id: Id, size: usize) -> Self {
-        if let Ok(mut state) = tiers.engine.lock() {
-            state.add_handle(id);
+        if let Ok(mut guard) = tiers.engine().lock() {
+            guard.state.add_handle(id);
         }
         let tiers = Arc::clone(tiers);
         Self { tiers, id, size }
@@ -45,8 +45,8 @@ impl Clone for TieredBuffer {
 
 impl Drop for TieredBuffer {
     fn drop(&mut self) {
-        if let Ok(mut state) = self.tiers.engine.lock() {
-            state.drop_handle(self.id);
+        if let Ok(mut guard) = self.tiers.engine().lock() {
+            guard.state.drop_handle(self.id);
         }
     }
 }

@@ -1,18 +1,17 @@
 //! The settings of a stack of tiers.
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use memory_core_handles::{Access, Backend, Error, Label, Memory, Reclaim, Result};
-use memory_pool_alloc::Pool;
+use memory_core_handles::{Access, Backend, Error, Label, Result};
 use memory_pool_staging::Copier;
 use memory_pool_staging::internal::Staging;
 
-use super::engine::Engine;
-use super::options::MAX_TIERS;
-use super::reclaim::Reclaimer;
+use super::engine::{Engine, TierMemory};
+use super::layout::{Layout, is_disk};
+use super::options::{MAX_TIERS, TierSet};
 use super::runtime::Runtime;
-use super::state::{TierConfig, Watermarks, is_disk};
+use super::state::{State, TierConfig, Watermarks};
 use super::{EvictionPolicy, Lru, Tiers};
 
 /// A spill and a fetch can be staged at once.
@@ -53,7 +52,7 @@ impl Tiers {
 impl TiersBuilder {
     /// Adds a tier below those so far, of which there may be eight.
     ///
-    /// It pools `backend`, and takes from it as it fills: at most `capacity` bytes, rounded up to
+    /// It takes from `backend` as it fills: at most `capacity` bytes, rounded up to
     /// a page. If the backend refuses earlier, as a budget or a full disk does, the tier stays
     /// at its present size, so a capacity of `usize::MAX` leaves the limit to a budget.
     pub fn tier(self, backend: impl Backend, capacity: usize) -> Self {
@@ -99,31 +98,31 @@ impl TiersBuilder {
         self
     }
 
-    /// Sets the staging memory aside and starts the background threads.
+    /// Sets the staging memory aside. It starts no thread and takes no other memory.
     pub fn build(self) -> Result<Tiers> {
         self.check()?;
         let staging = self.set_staging_aside();
         let staging = staging.map_err(|error| error.with_context("for the tiers' `staging`"))?;
         let copier = Copier::from_staging(staging);
-        let (mut configs, mut pools) = (Vec::new(), Vec::new());
+        let disks = self.tiers.iter().map(|tier| tier.backend.info());
+        let sectors = disks.filter(|info| is_disk(info)).map(|it| it.alignment());
+        let sector = sectors.fold(1, usize::max);
+        let (mut configs, mut memories) = (Vec::new(), Vec::new());
         for tier in self.tiers {
-            let pool = Memory::new(tier.pool()?);
+            let layout = Layout::new(&*tier.backend, sector);
             configs.push(TierConfig {
-                memory: pool.erased(),
+                name: tier.backend.info().name().to_owned(),
+                layout,
                 capacity: tier.capacity,
                 policy: tier.policy,
             });
-            pools.push((pool, tier.backend));
+            memories.push(TierMemory::new(tier.backend, layout, self.label)?);
         }
-        let engine = Arc::new(Engine::new(configs, self.watermarks, copier, self.label));
-        let mut reclaimers = Vec::new();
-        for (tier, (pool, backend)) in pools.into_iter().enumerate() {
-            let engine = Arc::downgrade(&engine);
-            let reclaimer = Arc::new(Reclaimer { engine, tier, pool });
-            backend.subscribe(Arc::downgrade(&reclaimer) as Weak<dyn Reclaim>);
-            reclaimers.push(reclaimer);
-        }
-        Ok(Tiers(Arc::new(Runtime::start(engine, reclaimers)?)))
+        let state = State::new(configs, self.watermarks);
+        let pinnable = (0..memories.len()).filter(|&tier| !state.tiers[tier].is_storage);
+        let pinnable = pinnable.fold(TierSet::EMPTY, TierSet::with);
+        let engine = Engine::new(state, memories, copier);
+        Ok(Tiers(Arc::new(Runtime::new(engine, pinnable))))
     }
 
     fn check(&self) -> Result<()> {
@@ -155,24 +154,6 @@ impl TiersBuilder {
             }
             _ => Staging::on_heap(bytes, STAGING_BUFFERS),
         }
-    }
-}
-
-impl Tier {
-    fn pool(&self) -> Result<Pool> {
-        // Blocks are freed on one thread and wanted on another, so caches would only hide room.
-        // The tier's capacity bounds its waste, and below that no move is worth a driver call.
-        let pool = Pool::builder(Arc::clone(&self.backend)).thread_cache(0);
-        let mut pool = pool.max_waste(f64::INFINITY);
-        let info = self.backend.info();
-        let mut unit = info.granularity().max(info.alignment());
-        if let Some(paging) = self.backend.virtual_memory() {
-            let fine = 1 << (self.capacity / 64).clamp(1, 2 << 20).ilog2();
-            unit = paging.page_size().max(info.alignment()).max(fine);
-            pool = pool.step(unit);
-        }
-        let limit = self.capacity.checked_next_multiple_of(unit);
-        pool.limit(limit.unwrap_or(usize::MAX)).build()
     }
 }
 

@@ -13,21 +13,26 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-// `state` is a state machine that makes the decisions, with no lock, thread or I/O. `engine` puts
-// it behind a mutex and carries out those decisions with the mutex released. The other modules are
-// the public types.
+// `space` places buffers in one tier's memory, `state` records where each is and who uses it, and
+// `plan` decides what happens next; none of them has a lock, a thread or I/O. `engine` puts them
+// behind a mutex and carries out the decisions with the mutex released. The other modules are the
+// public types.
 
 mod buffer;
 mod builder;
 mod engine;
 mod growth;
+mod layout;
 #[cfg(all(test, loom))]
 mod model;
 mod options;
 mod pin;
+mod plan;
 mod policy;
 mod reclaim;
 mod runtime;
+mod set;
+mod space;
 mod stack;
 mod state;
 mod stats;

@@ -1,5 +1,8 @@
 //! What a caller asks of an allocation or a pin.
 
+use std::any::TypeId;
+use std::time::Duration;
+
 use memory_core_handles::Deadline;
 
 /// The most tiers in one stack: one for each bit of a [`TierSet`].
@@ -22,7 +25,25 @@ pub enum Retention {
 pub struct PinOptions {
     /// `None` if a tier was named that no stack can have.
     pub(super) tiers: Option<TierSet>,
-    pub(super) deadline: Option<Deadline>,
+    limit: Option<TimeLimit>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum TimeLimit {
+    Until(Deadline),
+    /// Counted from the start of each call.
+    For(Duration),
+}
+
+impl TimeLimit {
+    /// A `Duration` has become a fixed time once it is converted, so only its type tells it apart.
+    fn of<T: Into<Deadline>>(limit: T) -> Self {
+        let deadline = limit.into();
+        match deadline.remaining() {
+            Some(wait) if typeid::of::<T>() == TypeId::of::<Duration>() => Self::For(wait),
+            _ => Self::Until(deadline),
+        }
+    }
 }
 
 impl PinOptions {
@@ -30,7 +51,7 @@ impl PinOptions {
     pub const fn new() -> Self {
         Self {
             tiers: Some(TierSet::TOP),
-            deadline: None,
+            limit: None,
         }
     }
 
@@ -45,14 +66,23 @@ impl PinOptions {
     }
 
     /// Waits until `deadline`, and no longer, for other holders to unpin or drop buffers and for
-    /// the copies that the call needs. With no deadline it waits for those copies however long
-    /// they take, and fails at once where only another holder could help.
+    /// the copies that the call needs. A `Duration` counts from the start of each call, so the
+    /// options can be kept. With no deadline a call waits for those copies however long they take,
+    /// and fails where only another holder could help; a future waits for that too.
     ///
     /// Inside a callback of the tiers' own work, such as a [`Reclaim`](memory_core_handles::Reclaim) that a
     /// budget beneath them calls, it waits for copies for at most a second.
     pub fn with_deadline(mut self, deadline: impl Into<Deadline>) -> Self {
-        self.deadline = Some(deadline.into());
+        self.limit = Some(TimeLimit::of(deadline));
         self
+    }
+
+    /// The deadline of a call that starts now.
+    pub(super) fn deadline(&self) -> Option<Deadline> {
+        self.limit.map(|limit| match limit {
+            TimeLimit::Until(deadline) => deadline,
+            TimeLimit::For(wait) => wait.into(),
+        })
     }
 }
 
@@ -74,8 +104,18 @@ impl TierSet {
         Self(self.0 | 1 << tier)
     }
 
-    pub(super) fn without(self, tier: usize) -> Self {
-        Self(self.0 & !(1 << tier))
+    pub(super) fn and(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    /// Whether a stack of `count` tiers has them all.
+    pub(super) fn is_within(self, count: usize) -> bool {
+        usize::from(self.0) >> count == 0
+    }
+
+    /// The fastest, in a set that is not empty.
+    pub(super) fn first(self) -> usize {
+        self.0.trailing_zeros() as usize
     }
 
     pub(super) fn contains(self, tier: usize) -> bool {

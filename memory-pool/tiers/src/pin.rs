@@ -1,16 +1,20 @@
 //! Pinning a tiered buffer, and the guards through which it is then used.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
 use memory_core_handles::{
-    Block, Error, ErrorKind, NixlCompatible, Region, RegionMut, Result, Span,
+    Deadline, Error, ErrorKind, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region,
+    RegionMut, Result, Span, StorageKind,
 };
 
+use super::engine;
 use super::options::TierSet;
+use super::plan::Subject;
 use super::runtime::Runtime;
-use super::state::{Id, Mode, State};
+use super::state::{Grant, Mode};
 use super::{PinOptions, TieredBuffer};
 
 impl TieredBuffer {
@@ -29,10 +33,13 @@ impl TieredBuffer {
     /// | `Corrupt` | Its bytes changed on disk |
     /// | others | A copy failed |
     pub fn read_with(&self, options: PinOptions) -> Result<ReadPin> {
-        let engine = &self.tiers.engine;
-        let accepted = engine.accepted(&options)?;
-        let mut state = engine.pin(&[self.id], Mode::Read, accepted, options.deadline)?;
-        Ok(ReadPin::new(self, &mut state))
+        let accepted = self.tiers.accepted(&options)?;
+        self.pin(Mode::Read, accepted, &options).map(ReadPin)
+    }
+
+    /// [`read_with`](Self::read_with) as a future, which dropping cancels.
+    pub async fn read_async(&self, options: PinOptions) -> Result<ReadPin> {
+        self.pin_async(Mode::Read, options).await.map(ReadPin)
     }
 
     /// Pins it in the top tier for writing.
@@ -43,10 +50,13 @@ impl TieredBuffer {
     /// Pins it for writing, which drops any clean copy below. It fails as
     /// [`read_with`](Self::read_with) does.
     pub fn write_with(&self, options: PinOptions) -> Result<WritePin> {
-        let engine = &self.tiers.engine;
-        let accepted = engine.accepted(&options)?;
-        let mut state = engine.pin(&[self.id], Mode::Write, accepted, options.deadline)?;
-        Ok(WritePin::new(self, &mut state))
+        let accepted = self.tiers.accepted(&options)?;
+        self.pin(Mode::Write, accepted, &options).map(WritePin)
+    }
+
+    /// [`write_with`](Self::write_with) as a future, which dropping cancels.
+    pub async fn write_async(&self, options: PinOptions) -> Result<WritePin> {
+        self.pin_async(Mode::Write, options).await.map(WritePin)
     }
 
     /// Copies it to `dst` from wherever it is. This needs no room in any tier, so it works however
@@ -57,43 +67,61 @@ impl TieredBuffer {
             let detail = format!("the buffer has {from} bytes and the destination {to}");
             return Err(Error::invalid("copy", detail));
         }
-        let engine = &self.tiers.engine;
-        let mut state = engine.pin(&[self.id], Mode::Read, TierSet::ALL, None)?;
-        let (pin, checksum) = (ReadPin::new(self, &mut state), state.checksum(self.id));
-        drop(state);
-        let copied = engine
-            .backends
-            .copy_out(pin.tier(), pin.block(), checksum, dst);
+        let engine = self.tiers.engine();
+        let pin = ReadPin(self.pin(Mode::Read, TierSet::ALL, &PinOptions::new())?);
+        let checksum = engine.lock()?.state.checksum(&pin.0.grant);
+        let copied = (engine.backends).copy_out((pin.tier(), &pin), checksum, dst);
         if matches!(&copied, Err(error) if error.kind() == ErrorKind::Corrupt) {
-            engine.lock()?.count_corrupt_read(self.id);
+            engine.lock()?.state.tiers[pin.tier()].stats.corrupt_reads += 1;
         }
         copied
     }
-}
 
-/// The claim of a finished pin. It keeps the buffer alive even when it has no handle.
-struct Claim {
-    tiers: Arc<Runtime>,
-    id: Id,
-    size: usize,
-    tier: usize,
-}
-
-impl Claim {
-    fn new(buffer: &TieredBuffer, state: &State) -> Self {
-        Self {
-            tiers: Arc::clone(&buffer.tiers),
-            id: buffer.id,
-            size: buffer.size,
-            tier: state.tier_of(buffer.id).unwrap_or(0),
+    fn pin(&self, mode: Mode, accepted: TierSet, options: &PinOptions) -> Result<Pinned> {
+        let mut guard = self.tiers.engine().lock()?;
+        if let Some(grant) = guard.try_pin(self.id, mode, accepted) {
+            return Ok(Pinned::new(&self.tiers, grant));
         }
+        let subject = Subject::Existing(vec![self.id], mode);
+        let grants = engine::acquire(&mut guard, subject, accepted, options.deadline());
+        Pinned::only(&self.tiers, grants)
     }
 
-    fn end(&self, written: Option<Block>) {
-        match self.tiers.engine.lock() {
-            Ok(mut state) => state.unpin(self.id, written),
-            // In a forked child the block is still the parent's.
-            Err(_) => std::mem::forget(written),
+    async fn pin_async(&self, mode: Mode, options: PinOptions) -> Result<Pinned> {
+        let (engine, accepted) = (self.tiers.engine(), self.tiers.accepted(&options)?);
+        if let Some(grant) = engine.lock()?.try_pin(self.id, mode, accepted) {
+            return Ok(Pinned::new(&self.tiers, grant));
+        }
+        let subject = Subject::Existing(vec![self.id], mode);
+        let deadline = options.deadline().unwrap_or(Deadline::NEVER);
+        let grants = engine::acquire_async(engine, subject, accepted, deadline).await;
+        Pinned::only(&self.tiers, grants)
+    }
+}
+
+/// A grant, which ends when this is dropped. It keeps the buffer alive even when it has no handle.
+pub(super) struct Pinned {
+    tiers: Arc<Runtime>,
+    grant: Grant,
+}
+
+impl Pinned {
+    pub(super) fn new(tiers: &Arc<Runtime>, grant: Grant) -> Self {
+        let tiers = Arc::clone(tiers);
+        Self { tiers, grant }
+    }
+
+    /// The outcome of a request for one buffer.
+    pub(super) fn only(tiers: &Arc<Runtime>, grants: Result<Vec<Grant>>) -> Result<Self> {
+        let grant = grants.map_err(|error| error.with_index(None))?.pop();
+        Ok(Self::new(tiers, grant.expect("one was asked for")))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Ok(mut guard) = self.tiers.engine().lock() {
+            guard.state.release(&self.grant);
         }
     }
 }
@@ -119,78 +147,24 @@ impl Claim {
 ///     buffer.read()?.as_bytes()
 /// }
 /// ```
-pub struct ReadPin {
-    /// `None` only while it is dropped.
-    block: Option<Arc<Block>>,
-    claim: Claim,
-}
+pub struct ReadPin(pub(super) Pinned);
 
 /// Holds a buffer in place for its one writer, until it is dropped.
 ///
 /// It is a [`RegionMut`], and respects streams as a [`ReadPin`] does.
-pub struct WritePin {
-    /// `None` only while it is dropped.
-    block: Option<Block>,
-    claim: Claim,
-}
-
-impl ReadPin {
-    pub(super) fn new(buffer: &TieredBuffer, state: &mut State) -> Self {
-        Self {
-            block: Some(state.share(buffer.id)),
-            claim: Claim::new(buffer, state),
-        }
-    }
-}
-
-impl WritePin {
-    pub(super) fn new(buffer: &TieredBuffer, state: &mut State) -> Self {
-        Self {
-            block: Some(state.take_for_write(buffer.id)),
-            claim: Claim::new(buffer, state),
-        }
-    }
-
-    /// The pin with which a buffer begins.
-    pub(super) fn first(tiers: &Arc<Runtime>, new: (Id, usize, Block), size: usize) -> Self {
-        let (tiers, (id, tier, block)) = (Arc::clone(tiers), new);
-        Self {
-            block: Some(block),
-            claim: Claim {
-                tiers,
-                id,
-                size,
-                tier,
-            },
-        }
-    }
-}
-
-impl Drop for ReadPin {
-    fn drop(&mut self) {
-        // The state has a reference of its own, which it expects to be the last.
-        self.block = None;
-        self.claim.end(None);
-    }
-}
-
-impl Drop for WritePin {
-    fn drop(&mut self) {
-        self.claim.end(self.block.take());
-    }
-}
+pub struct WritePin(pub(super) Pinned);
 
 macro_rules! pin {
     ($($pin:ident),*) => {$(
         impl $pin {
             /// The tier in which the buffer is held, counted from zero at the top.
             pub fn tier(&self) -> usize {
-                self.claim.tier
+                self.0.grant.tier
             }
 
             /// A handle to the buffer.
             pub fn buffer(&self) -> TieredBuffer {
-                TieredBuffer::new_handle(&self.claim.tiers, self.claim.id, self.claim.size)
+                TieredBuffer::new_handle(&self.0.tiers, self.0.grant.id, self.0.grant.size)
             }
 
             /// Ends the pin and keeps the buffer.
@@ -198,26 +172,44 @@ macro_rules! pin {
             pub fn unpin(self) -> TieredBuffer {
                 self.buffer()
             }
-
-            fn block(&self) -> &Block {
-                self.block.as_ref().expect("a pin has its block")
-            }
         }
 
-        // SAFETY: the span is the start of a block that the pin owns or shares, with that block's
-        // streams. Nothing can write a block that is behind an `Arc`.
+        // SAFETY: the planner neither moves nor frees a pinned buffer, and gives no writer a buffer
+        // that has another pin or a job. When the pin ends, the buffer takes over its streams.
         unsafe impl Region for $pin {
             #[inline]
             fn span(&self) -> Span<'_> {
-                let unpadded = self.block().span().narrow(0, self.claim.size);
-                unpadded.expect("a block holds its buffer")
+                let Pinned { tiers, grant } = &self.0;
+                let memory = &tiers.engine().backends.memories[grant.tier];
+                memory.span(grant.addr, grant.size).with_streams(Some(&grant.streams))
             }
         }
 
-        // SAFETY: the default range is the span, and the block does not move with the pin.
+        // SAFETY: the default range is the span, and the memory does not move with the pin.
         unsafe impl NixlCompatible for $pin {}
 
-        memory_core_handles::describe_as_part!([] $pin, |self| (self.block(), 0, self.claim.size));
+        impl MemoryDescriptor for $pin {
+            fn addr(&self) -> usize {
+                self.0.grant.addr
+            }
+
+            fn size(&self) -> usize {
+                self.0.grant.size
+            }
+
+            fn storage_kind(&self) -> StorageKind {
+                self.span().kind()
+            }
+
+            fn as_any(&self) -> &dyn Any {
+                self
+            }
+
+            fn nixl_descriptor(&self) -> Option<NixlDescriptor> {
+                let memory = &self.0.tiers.engine().backends.memories[self.tier()];
+                memory.backend.registration()?.descriptor(self.addr(), self.size())
+            }
+        }
 
         impl fmt::Debug for $pin {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -229,7 +221,7 @@ macro_rules! pin {
 
 pin!(ReadPin, WritePin);
 
-// SAFETY: the pin owns its block, so borrowing it mutably borrows the block mutably.
+// SAFETY: a write pin is the buffer's only pin, and no job has the buffer meanwhile.
 unsafe impl RegionMut for WritePin {
     #[inline]
     fn span_mut(&mut self) -> Span<'_> {

@@ -61,6 +61,10 @@ impl Lru {
         self.len
     }
 
+    pub(super) fn newest(&self) -> Option<usize> {
+        (self.links.first()?.older as usize).checked_sub(1)
+    }
+
     pub(super) fn oldest(&self) -> Option<usize> {
         (self.links.first()?.newer as usize).checked_sub(1)
     }

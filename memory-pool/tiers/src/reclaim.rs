@@ -3,20 +3,18 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use memory_core_handles::internal::ByteSize;
-use memory_core_handles::{Backend, Deadline, Memory, Reclaim};
-use memory_pool_alloc::Pool;
+use memory_core_handles::internal::{ByteSize, log_safely};
+use memory_core_handles::{Deadline, Reclaim};
 
-use super::engine::Engine;
+use super::engine::{self, Engine};
 
 /// Two stacks of tiers that ask each other for memory must not wait for each other for ever.
-const MAX_WAIT_PER_STEP: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
-/// Spills one tier, and returns what that frees to its backend.
+/// Shrinks one tier.
 pub(super) struct Reclaimer {
     pub(super) engine: Weak<Engine>,
     pub(super) tier: usize,
-    pub(super) pool: Memory<Pool>,
 }
 
 impl Reclaim for Reclaimer {
@@ -24,23 +22,23 @@ impl Reclaim for Reclaimer {
         let Some(engine) = self.engine.upgrade() else {
             return 0;
         };
-        let (mut released, mut step) = (0, bytes);
-        while released < bytes
-            && engine.shrink(self.tier, step, deadline.min(MAX_WAIT_PER_STEP.into()))
-        {
-            released += self.pool.trim();
-            // Only whole pages go back, so buffers that share theirs with others free nothing.
-            step = step.saturating_add(step / 2).min(bytes.max(8 << 20));
-        }
+        let released = engine::shrink(&engine, self.tier, bytes, deadline.min(MAX_WAIT.into()));
         if released > 0 {
-            let (tier, released) = (self.pool.info().name(), ByteSize(released));
-            tracing::debug!(tier, %released, "spilled because memory was asked back");
+            let (tier, released) = (
+                engine.backends.memories[self.tier].name(),
+                ByteSize(released),
+            );
+            log_safely(|| tracing::debug!(tier, %released, "gave memory back"));
         }
         released
     }
 
-    /// Idle memory is in the tier's pool, which reports it itself.
     fn idle_bytes(&self) -> usize {
-        0
+        let idle = |engine: &Engine| {
+            let guard = engine.lock().ok()?;
+            let map = &guard.state.tiers[self.tier].map;
+            Some(map.held() - map.used())
+        };
+        (self.engine.upgrade().as_deref().and_then(idle)).unwrap_or(0)
     }
 }

@@ -1,53 +1,74 @@
-//! The worker threads of a stack of tiers.
+//! What the handles, buffers and pins of one stack of tiers share.
 
-use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Weak};
 
-use memory_core_handles::{Error, Result};
+use memory_core_handles::internal::Backoff;
+use memory_core_handles::{Deadline, Error, Reclaim, Result};
 
-use super::engine::Engine;
+use super::PinOptions;
+use super::engine::{Engine, is_in_callback};
+use super::options::TierSet;
 use super::reclaim::Reclaimer;
-use super::state::WORKERS;
 
-/// An engine with its threads, which end when the last handle, buffer and pin is gone.
+/// An engine, which ends when the last handle, buffer and pin is gone.
 pub(super) struct Runtime {
-    pub(super) engine: Arc<Engine>,
-    workers: Vec<JoinHandle<()>>,
+    /// `None` only while it is dropped.
+    engine: Option<Arc<Engine>>,
+    /// The tiers in which a buffer can be pinned.
+    pinnable: TierSet,
     /// The backends hold these weakly.
     _reclaimers: Vec<Arc<Reclaimer>>,
 }
 
 impl Runtime {
-    pub(super) fn start(engine: Arc<Engine>, reclaimers: Vec<Arc<Reclaimer>>) -> Result<Self> {
-        let mut runtime = Self {
-            engine,
-            workers: Vec::new(),
-            _reclaimers: reclaimers,
-        };
-        for _ in 0..WORKERS {
-            let engine = Arc::clone(&runtime.engine);
-            let thread = thread::Builder::new().name("memory-tiers".to_owned());
-            let worker = thread
-                .spawn(move || engine.work())
-                .map_err(|cause| Error::from_io("build tiers", "starting a thread", &cause))?;
-            runtime.workers.push(worker);
+    pub(super) fn new(engine: Arc<Engine>, pinnable: TierSet) -> Self {
+        let memories = engine.backends.memories.iter().enumerate();
+        let reclaimers = memories.map(|(tier, memory)| {
+            let engine = Arc::downgrade(&engine);
+            let reclaimer = Arc::new(Reclaimer { engine, tier });
+            (memory.backend).subscribe(Arc::downgrade(&reclaimer) as Weak<dyn Reclaim>);
+            reclaimer
+        });
+        Self {
+            _reclaimers: reclaimers.collect(),
+            engine: Some(engine),
+            pinnable,
         }
-        Ok(runtime)
+    }
+
+    #[inline]
+    pub(super) fn engine(&self) -> &Engine {
+        self.engine.as_ref().expect("it is not being dropped")
+    }
+
+    /// The tiers of `options` in which a buffer can be pinned.
+    pub(super) fn accepted(&self, options: &PinOptions) -> Result<TierSet> {
+        let count = self.engine().backends.memories.len();
+        let refuse = |detail: String| Error::invalid("choose tiers", detail);
+        let named = options.tiers.filter(|set| set.is_within(count));
+        let named = named.ok_or_else(|| refuse(format!("the last tier is {}", count - 1)))?;
+        match named.and(self.pinnable) {
+            TierSet::EMPTY => Err(refuse("name one that is not a disk below the top".into())),
+            accepted => Ok(accepted),
+        }
     }
 }
 
 impl Drop for Runtime {
+    /// Waits for the jobs that are running, so that the backends have their memory when it returns.
     fn drop(&mut self) {
-        if self.engine.is_inherited() {
-            // The threads are the parent's. So are the blocks, which their references keep.
-            return std::mem::forget(std::mem::take(&mut self.workers));
+        let mut engine = self.engine.take().expect("it is dropped once");
+        if engine.lock().map(|mut guard| guard.stop()).is_err() {
+            // In a forked child the memory is the parent's.
+            return std::mem::forget(engine);
         }
-        self.engine.stop();
-        for worker in self.workers.drain(..) {
-            // A policy or a log subscriber may have held the last handle.
-            if worker.thread().id() != thread::current().id() {
-                let _ = worker.join();
-            }
+        // In a callback this thread may be one of those jobs. The last of them then frees it all.
+        let mut backoff = Backoff::new();
+        while !is_in_callback()
+            && let Err(shared) = Arc::try_unwrap(engine)
+        {
+            engine = shared;
+            backoff.pause(Deadline::NEVER);
         }
     }
 }

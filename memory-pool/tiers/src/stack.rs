@@ -1,13 +1,16 @@
 //! The handle to a stack of tiers.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use memory_core_handles::{Deadline, Error, ErrorKind, Result};
+use memory_core_handles::{Deadline, Measure, Metric, Request, Result};
 
+use super::engine;
+use super::pin::Pinned;
+use super::plan::Subject;
 use super::runtime::Runtime;
-use super::state::{Id, Mode, State};
+use super::set::BufferSet;
+use super::state::{Grant, Mode};
 use super::{PinOptions, ReadPin, Retention, TierStats, TieredBuffer, WritePin};
 
 /// An ordered list of backends with capacities, such as GPU, pinned host and disk, between which
@@ -58,17 +61,73 @@ impl Tiers {
         retention: Retention,
         options: PinOptions,
     ) -> Result<WritePin> {
-        let new = self.0.engine.allocate(size, retention, &options)?;
-        Ok(WritePin::first(&self.0, new, size))
+        let grants = self.acquire(new_buffers([size], retention), options);
+        Pinned::only(&self.0, grants).map(WritePin)
+    }
+
+    /// [`alloc_with`](Self::alloc_with) as a future, which dropping cancels.
+    pub async fn alloc_async(
+        &self,
+        size: usize,
+        retention: Retention,
+        options: PinOptions,
+    ) -> Result<WritePin> {
+        let grants = self.acquire_async(new_buffers([size], retention), options);
+        Pinned::only(&self.0, grants.await).map(WritePin)
+    }
+
+    /// Allocates a buffer of each size, all or none. Two callers that each allocate a set one
+    /// buffer at a time can wait for each other; with this they cannot.
+    pub fn alloc_all(
+        &self,
+        sizes: impl IntoIterator<Item = usize>,
+        retention: Retention,
+        options: PinOptions,
+    ) -> Result<Vec<WritePin>> {
+        Ok(self.pins(
+            self.acquire(new_buffers(sizes, retention), options)?,
+            WritePin,
+        ))
+    }
+
+    /// [`alloc_all`](Self::alloc_all) as a future, which dropping cancels.
+    pub async fn alloc_all_async(
+        &self,
+        sizes: impl IntoIterator<Item = usize>,
+        retention: Retention,
+        options: PinOptions,
+    ) -> Result<Vec<WritePin>> {
+        let grants = self.acquire_async(new_buffers(sizes, retention), options);
+        Ok(self.pins(grants.await?, WritePin))
     }
 
     /// Pins all of `buffers` for reading, or none. Those that must move do so in one batch.
+    /// [`Error::index`](memory_core_handles::Error::index) says which buffer an error is about.
     pub fn read_all<'a>(
         &self,
         buffers: impl IntoIterator<Item = &'a TieredBuffer>,
         options: PinOptions,
     ) -> Result<Vec<ReadPin>> {
-        self.pin_all(buffers, Mode::Read, &options, ReadPin::new)
+        self.pin_all(
+            BufferSet::new(&self.0, buffers)?,
+            Mode::Read,
+            options,
+            ReadPin,
+        )
+    }
+
+    /// [`read_all`](Self::read_all) as a future, which dropping cancels.
+    pub fn read_all_async<'a, I: IntoIterator<Item = &'a TieredBuffer>>(
+        &'a self,
+        buffers: I,
+        options: PinOptions,
+    ) -> impl Future<Output = Result<Vec<ReadPin>>> + Send + use<'a, I> {
+        self.pin_all_async(
+            BufferSet::new(&self.0, buffers),
+            Mode::Read,
+            options,
+            ReadPin,
+        )
     }
 
     /// Pins all of `buffers`, which must be distinct, for writing, or none.
@@ -77,31 +136,30 @@ impl Tiers {
         buffers: impl IntoIterator<Item = &'a TieredBuffer>,
         options: PinOptions,
     ) -> Result<Vec<WritePin>> {
-        self.pin_all(buffers, Mode::Write, &options, WritePin::new)
+        self.pin_all(
+            BufferSet::new(&self.0, buffers)?,
+            Mode::Write,
+            options,
+            WritePin,
+        )
     }
 
-    fn pin_all<'a, P>(
-        &self,
-        buffers: impl IntoIterator<Item = &'a TieredBuffer>,
-        mode: Mode,
-        options: &PinOptions,
-        guard: fn(&TieredBuffer, &mut State) -> P,
-    ) -> Result<Vec<P>> {
-        let buffers: Vec<_> = buffers.into_iter().collect();
-        let (ids, repeats) = self.distinct(buffers.iter().copied())?;
-        if mode == Mode::Write && !repeats.is_empty() {
-            let detail = "a buffer is named twice for writing";
-            return Err(Error::new(ErrorKind::InvalidInput, "pin", detail));
-        }
-        let engine = &self.0.engine;
-        let mut state = engine.pin(&ids, mode, engine.accepted(options)?, options.deadline)?;
-        repeats.into_iter().for_each(|id| state.add_claim(id));
-        let pins = buffers.into_iter().map(|buffer| guard(buffer, &mut state));
-        Ok(pins.collect())
+    /// [`write_all`](Self::write_all) as a future, which dropping cancels.
+    pub fn write_all_async<'a, I: IntoIterator<Item = &'a TieredBuffer>>(
+        &'a self,
+        buffers: I,
+        options: PinOptions,
+    ) -> impl Future<Output = Result<Vec<WritePin>>> + Send + use<'a, I> {
+        self.pin_all_async(
+            BufferSet::new(&self.0, buffers),
+            Mode::Write,
+            options,
+            WritePin,
+        )
     }
 
     /// Starts bringing `buffers` to the tiers of `options` in the background, and returns how many
-    /// it started. It waits only for the spills that make room.
+    /// it started. It never waits, and callers who do wait get their room first.
     ///
     /// It is a hint. It passes over buffers that are pinned or discarded, takes no more from the
     /// front of the list than the tier can hold, and leaves failures for a later pin to report.
@@ -110,35 +168,91 @@ impl Tiers {
         buffers: impl IntoIterator<Item = &'a TieredBuffer>,
         options: PinOptions,
     ) -> Result<usize> {
-        let (ids, _) = self.distinct(buffers)?;
-        self.0.engine.prefetch(&ids, &options)
-    }
-
-    /// The ids of `buffers` in order, and apart from them every repeat.
-    fn distinct<'a>(
-        &self,
-        buffers: impl IntoIterator<Item = &'a TieredBuffer>,
-    ) -> Result<(Vec<Id>, Vec<Id>)> {
-        let own = |buffer: &TieredBuffer| Arc::ptr_eq(&buffer.tiers, &self.0).then_some(buffer.id);
-        let ids: Vec<Id> =
-            (buffers.into_iter().map(own).collect::<Option<_>>()).ok_or_else(|| {
-                let detail = "a buffer belongs to other tiers";
-                Error::new(ErrorKind::InvalidInput, "pin", detail)
-            })?;
-        let mut seen = HashSet::with_capacity(ids.len());
-        Ok(ids.into_iter().partition(|&id| seen.insert(id)))
+        let (set, accepted) = (
+            BufferSet::new(&self.0, buffers)?,
+            self.0.accepted(&options)?,
+        );
+        Ok(self.0.engine().lock()?.prefetch(&set.ids, accepted))
     }
 
     /// Waits until the background has nothing left to do: every prefetch has ended, and every tier
     /// is within its watermarks or can spill no more.
     pub fn settle(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        self.0.engine.settle(deadline.into())
+        engine::settle(self.0.engine(), deadline.into())
+    }
+
+    /// [`settle`](Self::settle) as a future, with no deadline.
+    pub async fn settle_async(&self) -> Result<()> {
+        engine::settle_async(self.0.engine()).await
     }
 
     /// The figures of each tier, from the top down.
     pub fn stats(&self) -> Vec<TierStats> {
-        let state = self.0.engine.lock();
-        state.map(|state| state.stats()).unwrap_or_default()
+        let guard = self.0.engine().lock();
+        guard.map(|guard| guard.state.stats()).unwrap_or_default()
+    }
+
+    fn acquire(&self, subject: Result<Subject>, options: PinOptions) -> Result<Vec<Grant>> {
+        let (subject, accepted) = (subject?, self.0.accepted(&options)?);
+        let mut guard = self.0.engine().lock()?;
+        engine::acquire(&mut guard, subject, accepted, options.deadline())
+    }
+
+    async fn acquire_async(
+        &self,
+        subject: Result<Subject>,
+        options: PinOptions,
+    ) -> Result<Vec<Grant>> {
+        let (subject, accepted) = (subject?, self.0.accepted(&options)?);
+        let deadline = options.deadline().unwrap_or(Deadline::NEVER);
+        engine::acquire_async(self.0.engine(), subject, accepted, deadline).await
+    }
+
+    fn pin_all<P>(
+        &self,
+        set: BufferSet<'_>,
+        mode: Mode,
+        options: PinOptions,
+        guard: fn(Pinned) -> P,
+    ) -> Result<Vec<P>> {
+        let grants = self.acquire(Ok(set.subject(mode)?), options);
+        Ok(self.pins(set.in_order(&self.0, grants)?, guard))
+    }
+
+    async fn pin_all_async<P>(
+        &self,
+        set: Result<BufferSet<'_>>,
+        mode: Mode,
+        options: PinOptions,
+        guard: fn(Pinned) -> P,
+    ) -> Result<Vec<P>> {
+        let set = set?;
+        let grants = self.acquire_async(Ok(set.subject(mode)?), options).await;
+        Ok(self.pins(set.in_order(&self.0, grants)?, guard))
+    }
+
+    fn pins<P>(&self, grants: Vec<Grant>, guard: fn(Pinned) -> P) -> Vec<P> {
+        let pin = |grant| guard(Pinned::new(&self.0, grant));
+        grants.into_iter().map(pin).collect()
+    }
+}
+
+fn new_buffers(sizes: impl IntoIterator<Item = usize>, retention: Retention) -> Result<Subject> {
+    let checked = sizes.into_iter().enumerate().map(|(index, size)| {
+        let checked = Request::new(size).check();
+        checked.map(|()| size).map_err(|it| it.with_index(index))
+    });
+    Ok(Subject::New(checked.collect::<Result<_>>()?, retention))
+}
+
+/// Each tier's [`TierStats`], with its position as the label `tier` and its name as `backend`.
+impl Measure for Tiers {
+    fn measure(&self, report: &mut dyn FnMut(Metric<'_>)) {
+        for (index, tier) in self.stats().iter().enumerate() {
+            let index = index.to_string();
+            let labels = [("tier", &*index), ("backend", &*tier.name)];
+            (tier.metrics()).for_each(|metric| report(metric.with_labels(&labels)));
+        }
     }
 }
 

@@ -42,7 +42,8 @@ impl<S: RegionMut + MemoryDescriptor> ArenaBackend<S> {
         let (base, capacity) = (span.addr(), span.size() / page * page);
         let info = BackendInfo::new("arena", span.kind(), span.access())
             .with_alignment(1 << (base | page).trailing_zeros())
-            .with_granularity(page);
+            .with_granularity(page)
+            .in_one_region();
 
         let mut placement = Placement::new();
         let whole = placement.add_extent(base..base + capacity);

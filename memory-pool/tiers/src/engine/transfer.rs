@@ -1,261 +1,176 @@
-//! The work that is done with no lock held: getting blocks, copying bytes and checking them.
-
-use std::cell::Cell;
-use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+//! Copying buffers between tiers and within one, and checking what comes back from a disk.
+#![allow(unsafe_code)]
 
 use crc32fast::Hasher;
 use memory_core_handles::{
-    Access, Block, Deadline, Error, ErrorKind, Label, Memory, MemoryDescriptor, Move, Region,
-    RegionExt, RegionMut, Request, Result,
+    Access, Error, ErrorKind, Move, Region, RegionExt, RegionMut, Result, copy, copy_batch,
 };
 use memory_pool_staging::Copier;
 
-use super::locked::StateGuard;
+use super::memory::{TierMemory, TierRegion};
 use super::unwind::catch_panic;
-use crate::options::MAX_TIERS;
-use crate::state::{BufferCopy, Checksum, CompletedCopy, CopyError, Job};
+use crate::layout::is_disk;
+use crate::plan::{BufferCopy, Checksum, Place};
+use crate::space::{Compaction, Relocation};
 
-/// About the longest that a pool takes to get a page or a chunk.
-const GROWTH_TIME: Duration = Duration::from_millis(10);
-
-thread_local! {
-    /// The stack and the tier from whose backend this thread is allocating.
-    static ALLOCATING: Cell<Option<(*const Backends, usize)>> = const { Cell::new(None) };
-}
-
-/// A copy whose destination block has been allocated.
-struct PreparedCopy {
-    index: usize,
-    checksum: Checksum,
-    source: Arc<Block>,
-    target: Block,
-}
-
-impl PreparedCopy {
-    /// Whether the checksum can only be taken as the bytes pass through staging memory.
-    fn needs_staging(&self) -> bool {
-        let end: &Block = match self.checksum {
-            Checksum::Ignore => return false,
-            Checksum::Take => &self.source,
-            Checksum::Expect(_) => &self.target,
-        };
-        end.access() != Access::Direct
-            || !Move::new(self.source.span(), self.target.span()).has_route()
-    }
-}
+/// A buffer that moves by less than its length passes through the heap in pieces of this size.
+const SLIDE_PIECE: usize = 1 << 20;
 
 /// The memory of every tier, and the copier that moves bytes between them.
 pub(crate) struct Backends {
-    pub(super) memories: Vec<Memory>,
-    /// For each tier, the threads that are inside its pool.
-    allocating: [AtomicUsize; MAX_TIERS],
-    /// The strictest alignment of any tier.
-    sector: usize,
-    copier: Copier,
-    label: Label,
+    pub(crate) memories: Vec<TierMemory>,
+    pub(super) copier: Copier,
 }
 
 impl Backends {
-    pub(super) fn new(memories: Vec<Memory>, copier: Copier, label: Label) -> Self {
-        let alignments = memories.iter().map(|memory| memory.info().alignment());
-        Self {
-            sector: alignments.fold(1, usize::max),
-            memories,
-            allocating: Default::default(),
-            copier,
-            label,
-        }
-    }
-
-    /// Larger buffers are stored in whole sectors, which direct I/O moves without bouncing them.
-    pub(super) fn padded(&self, size: usize) -> usize {
-        if size / 8 >= self.sector {
-            size.next_multiple_of(self.sector)
-        } else {
-            size
-        }
-    }
-
-    /// With `no_wait`, a budget beneath does not wait for other holders to spill. A caller with a
-    /// deadline has no time for that, and a spill may be what those holders are waiting for.
-    pub(super) fn new_block(&self, tier: usize, stored: usize, no_wait: bool) -> Result<Block> {
-        let mut request = Request::new(stored).with_label(self.label);
-        if stored.is_multiple_of(self.sector) {
-            request = request.with_align(self.sector);
-        }
-        if no_wait {
-            request = request.with_deadline(Deadline::NOW);
-        }
-        let outer = ALLOCATING.replace(Some((self, tier)));
-        let attempt = |request| catch_panic(|| self.memories[tier].alloc_with(request));
-        let before = self.allocating[tier].fetch_add(1, Relaxed);
-        let mut block = attempt(request);
-        let contended = self.allocating[tier].fetch_sub(1, Relaxed) + before > 1;
-        let refused = matches!(&block, Err(error) if error.kind() == ErrorKind::OutOfMemory);
-        if refused && contended && no_wait {
-            // Another thread may be growing the pool by its last pages, so wait for that.
-            block = attempt(request.with_deadline(GROWTH_TIME));
-        }
-        ALLOCATING.set(outer);
-        block
-    }
-
-    /// Whether this thread is inside an allocation that a spill from `tier` could have to wait
-    /// for. If that allocation is refused, the tiers spill anyway.
-    pub(super) fn is_allocating_from(&self, tier: usize) -> bool {
-        let allocating = ALLOCATING.get();
-        allocating.is_some_and(|(backends, at)| ptr::eq(backends, self) && tier <= at)
-    }
-
-    pub(super) fn run(&self, locked: &mut StateGuard<'_>, mut job: Job) {
-        let outcomes = locked.unlocked(|| {
-            let outcomes = self.execute(&mut job);
-            let _ = catch_panic(|| {
-                self.log(&job, &outcomes);
-                Ok(())
-            });
-            outcomes
-        });
-        let (jobs, state) = locked.jobs();
-        jobs.finish(state, job, outcomes);
-    }
-
-    fn execute(&self, job: &mut Job) -> Vec<Result<CompletedCopy, CopyError>> {
-        let mut outcomes = Vec::with_capacity(job.copies.len());
-        let mut batch = Vec::with_capacity(job.copies.len());
-        let classify = |error: Error| match error.kind() {
-            ErrorKind::OutOfMemory => CopyError::Refused(error),
-            _ => CopyError::Failed(error),
-        };
-        // A backend that has just refused is not asked again for the rest of the batch.
-        let mut refusal: Option<(usize, CopyError)> = None;
-        for (index, copy) in job.copies.iter_mut().enumerate() {
-            let BufferCopy { to, checksum, .. } = *copy;
-            let source = copy.source.take().expect("a copy is carried out once");
-            let target = match &refusal {
-                Some((tier, failure)) if *tier == to => Err(failure.clone()),
-                _ => (self.new_block(to, source.size(), job.is_spill)).map_err(classify),
-            };
-            match target {
-                Ok(target) => batch.push(PreparedCopy {
-                    index,
-                    checksum,
-                    source,
-                    target,
-                }),
-                Err(failure) => {
-                    refusal = Some((to, failure.clone()));
-                    outcomes.push((index, Err(failure)));
-                }
-            }
-        }
-        let (staged, direct): (Vec<_>, Vec<_>) =
-            batch.into_iter().partition(PreparedCopy::needs_staging);
-        for (mut batch, through_staging) in [(direct, false), (staged, true)] {
-            let sums = catch_panic(|| self.copy(&mut batch, through_staging));
-            for (position, prepared) in batch.into_iter().enumerate() {
-                let (index, from) = (prepared.index, job.copies[prepared.index].from);
+    /// Gives each copy its outcome.
+    ///
+    /// # Safety
+    ///
+    /// The copies are those of one job, whose streams have finished.
+    pub(super) unsafe fn copy_all(&self, copies: &mut [BufferCopy]) {
+        let (staged, direct) = copies.iter_mut().partition(|copy| self.needs_staging(copy));
+        for (batch, is_staged) in [(direct, false), (staged, true)] {
+            let batch: Vec<&mut BufferCopy> = batch;
+            // SAFETY: the caller's duty is the same.
+            let sums = catch_panic(|| unsafe { self.copy(&batch, is_staged) });
+            for (position, copy) in batch.into_iter().enumerate() {
                 let sum = sums
                     .as_ref()
                     .map(|sums| sums[position])
                     .map_err(Error::clone);
-                let completed = catch_panic(|| self.check_copy(prepared, from, sum?));
-                outcomes.push((index, completed.map_err(CopyError::Failed)));
+                copy.outcome = Some(sum.and_then(|sum| match copy.checksum {
+                    Checksum::Expect(expected) => self.verify(copy.from.tier, sum, expected),
+                    _ => Ok(sum),
+                }));
             }
         }
-        outcomes.sort_by_key(|&(index, _)| index);
-        outcomes.into_iter().map(|(_, outcome)| outcome).collect()
     }
 
-    /// Copies `batch`, and returns the checksum of each buffer that needs one.
-    fn copy(&self, batch: &mut [PreparedCopy], through_staging: bool) -> Result<Vec<u32>> {
-        let mut sums = vec![Hasher::new(); batch.len()];
-        let mut pairs: Vec<_> = batch
-            .iter_mut()
-            .map(|prepared| (&*prepared.source, &mut prepared.target))
-            .collect();
-        if through_staging {
-            let mut inspect = |index: usize, bytes: &[u8]| sums[index].update(bytes);
+    /// Whether the checksum can only be taken as the bytes pass through staging memory.
+    fn needs_staging(&self, copy: &BufferCopy) -> bool {
+        let [from, to] = [copy.from, copy.to].map(|at| self.memories[at.tier].span(at.addr, 1));
+        let checked = match copy.checksum {
+            Checksum::Ignore => return false,
+            Checksum::Take => from,
+            Checksum::Expect(_) => to,
+        };
+        checked.access() != Access::Direct || !Move::new(from, to).has_route()
+    }
+
+    /// Returns the checksum of each buffer that needs one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy_all`](Self::copy_all).
+    unsafe fn copy(&self, batch: &[&mut BufferCopy], is_staged: bool) -> Result<Vec<u32>> {
+        // SAFETY: a job has its destinations to itself, and its sources are neither freed nor
+        // written. Pins that read a source meanwhile do not see its padding.
+        let region = |at: Place, offset: usize, size: usize| unsafe {
+            self.memories[at.tier].region(at.addr + offset, size)
+        };
+        // Padding holds whatever an earlier owner left, and that must not reach a disk.
+        let is_on_disk = |at: Place| is_disk(self.memories[at.tier].backend.info());
+        let padded = (batch.iter()).filter(|it| it.len > it.size && !is_on_disk(it.from));
+        let zeros = vec![0u8; padded.clone().map(|it| it.len - it.size).max().unwrap_or(0)];
+        let padding = |it: &&mut BufferCopy| {
+            let len = it.len - it.size;
+            (&zeros[..len], region(it.from, it.size, len))
+        };
+        copy_batch(&mut padded.map(padding).collect::<Vec<_>>())?;
+
+        let ends = |it: &&mut BufferCopy| (region(it.from, 0, it.len), region(it.to, 0, it.len));
+        let mut pairs: Vec<_> = batch.iter().map(ends).collect();
+        let mut sums: Vec<_> = batch.iter().map(|it| (Hasher::new(), it.size)).collect();
+        let mut inspect = |index: usize, bytes: &[u8]| {
+            let (sum, left) = &mut sums[index];
+            let bytes = &bytes[..bytes.len().min(*left)];
+            sum.update(bytes);
+            *left -= bytes.len();
+        };
+        if is_staged {
             self.copier.copy_inspecting(&mut pairs, &mut inspect)?;
         } else {
             self.copier.copy_batch(&mut pairs)?;
-            for (prepared, sum) in batch.iter().zip(&mut sums) {
-                match prepared.checksum {
+            for (index, (copy, (from, to))) in batch.iter().zip(&pairs).enumerate() {
+                match copy.checksum {
                     Checksum::Ignore => {}
-                    Checksum::Take => sum.update(prepared.source.as_bytes()?),
-                    Checksum::Expect(_) => sum.update(prepared.target.as_bytes()?),
+                    Checksum::Take => inspect(index, from.as_bytes()?),
+                    Checksum::Expect(_) => inspect(index, to.as_bytes()?),
                 }
             }
         }
-        Ok(sums.into_iter().map(Hasher::finalize).collect())
+        Ok(sums.into_iter().map(|(sum, _)| sum.finalize()).collect())
     }
 
-    fn check_copy(&self, prepared: PreparedCopy, from: usize, sum: u32) -> Result<CompletedCopy> {
-        if let Checksum::Expect(expected) = prepared.checksum {
-            self.verify(from, sum, expected)?;
-        }
-        Ok(CompletedCopy {
-            block: prepared.target,
-            checksum: (prepared.checksum == Checksum::Take).then_some(sum),
-        })
-    }
-
-    fn verify(&self, tier: usize, sum: u32, expected: u32) -> Result<()> {
+    fn verify(&self, tier: usize, sum: u32, expected: u32) -> Result<u32> {
         if sum == expected {
-            return Ok(());
+            return Ok(sum);
         }
         let detail = format!("the checksum is {sum:08x}, and was {expected:08x} when it spilled");
         Err(Error::new(ErrorKind::Corrupt, "read a buffer back", detail)
-            .with_backend(self.memories[tier].info().name()))
+            .with_backend(self.memories[tier].name()))
     }
 
-    /// Copies the start of `block`, which is in `tier`, to fill `target`.
+    /// Copies `source`, a pinned buffer in `tier`, to `target`.
     pub(crate) fn copy_out<D: RegionMut + ?Sized>(
         &self,
-        tier: usize,
-        block: &Block,
+        (tier, source): (usize, &impl Region),
         checksum: Option<u32>,
         target: &mut D,
     ) -> Result<()> {
-        let size = target.span().size();
         let Some(expected) = checksum else {
-            return self.copier.copy(&block.part(0, size)?, target);
+            return self.copier.copy(source, target);
         };
         let mut sum = Hasher::new();
         let mut inspect = |_, bytes: &[u8]| sum.update(bytes);
-        let mut pair = [(block.part(0, size)?, target)];
-        self.copier.copy_inspecting(&mut pair, &mut inspect)?;
-        let mut padding = vec![0u8; block.size() - size];
-        block.read_at(size, &mut padding)?;
-        sum.update(&padding);
-        self.verify(tier, sum.finalize(), expected)
+        (self.copier).copy_inspecting(&mut [(source, target)], &mut inspect)?;
+        self.verify(tier, sum.finalize(), expected).map(drop)
     }
 
-    fn log(&self, job: &Job, outcomes: &[Result<CompletedCopy, CopyError>]) {
-        let name = |tier: usize| self.memories[tier].info().name();
-        let (from, to) = (name(job.copies[0].from), name(job.copies[0].to));
-        let copied = || {
-            outcomes
-                .iter()
-                .flatten()
-                .map(|completed| completed.block.size())
-        };
-        let (buffers, bytes) = (copied().count(), copied().sum::<usize>());
-        match (buffers, job.is_spill) {
-            (0, _) => {}
-            (_, true) => tracing::debug!(from, to, buffers, bytes, "spilled"),
-            (_, false) => tracing::debug!(from, to, buffers, bytes, "fetched"),
-        }
-        match outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
-            Some(CopyError::Refused(error)) => {
-                tracing::info!(from, to, %error, "a tier gave no room")
+    /// Makes the moves of `plan`, and records in each how far it got.
+    ///
+    /// # Safety
+    ///
+    /// The plan is that of a job in `tier`, whose streams have finished.
+    pub(super) unsafe fn compact(&self, tier: usize, plan: &mut Compaction) -> Result<()> {
+        let memory = &self.memories[tier];
+        // SAFETY: the job has its buffers and their new places to itself. The regions that exist at
+        // one time are disjoint: ordered moves are made singly, and overlapping ones piece by piece.
+        let region = |addr, size| unsafe { memory.region(addr, size) };
+        let batch_len = if plan.is_ordered { 1 } else { usize::MAX };
+        for batch in plan.moves.chunks_mut(batch_len) {
+            match batch {
+                [step] if step.overlaps_itself() => slide(step, region)?,
+                _ => {
+                    let ends = |it: &Relocation| (region(it.from, it.len), region(it.to, it.len));
+                    (self.copier).copy_batch(&mut batch.iter().map(ends).collect::<Vec<_>>())?;
+                    batch.iter_mut().for_each(|step| step.done = step.len);
+                }
             }
-            Some(CopyError::Failed(error)) => tracing::warn!(from, to, %error, "a copy failed"),
-            None => {}
         }
+        Ok(())
     }
+}
+
+/// Moves a buffer down onto part of itself. After a failure it can go on from where it stopped.
+fn slide<'a>(step: &mut Relocation, region: impl Fn(usize, usize) -> TierRegion<'a>) -> Result<()> {
+    let mut whole = region(step.to, step.from + step.len - step.to);
+    if step.done == 0 && step.in_transit.is_empty() && whole.access() == Access::Direct {
+        whole.as_bytes_mut()?.copy_within(step.from - step.to.., 0);
+        step.done = step.len;
+    }
+    let mut spare = Vec::new();
+    while step.done < step.len {
+        let len = SLIDE_PIECE.min(step.len - step.done);
+        if step.in_transit.is_empty() {
+            spare.resize(len, 0);
+            whole.read_at(step.from - step.to + step.done, &mut spare)?;
+            std::mem::swap(&mut spare, &mut step.in_transit);
+        }
+        copy(&step.in_transit, &mut whole.part_mut(step.done, len)?)?;
+        spare = std::mem::take(&mut step.in_transit);
+        step.done += len;
+    }
+    Ok(())
 }

@@ -28,7 +28,7 @@ pub(super) struct CheckedPolicy {
 
 /// A policy that has been taken out of the state, to be called with no lock held.
 pub(crate) struct PolicyCall {
-    pub(super) tier: usize,
+    pub(crate) tier: usize,
     pub(super) policy: CheckedPolicy,
     pub(super) events: Vec<Event>,
     pub(super) wanted: usize,

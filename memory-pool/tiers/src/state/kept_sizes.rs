@@ -1,8 +1,8 @@
 //! How much room the kept buffers take, and how much more they need to be swapped back in.
 
 /// The sizes of the kept buffers, in constant space.
-pub(super) struct KeptSizes {
-    pub(super) bytes: usize,
+pub(crate) struct KeptSizes {
+    pub(crate) bytes: usize,
     /// For each power of two: how many there are, and bounds on their sizes.
     classes: [(usize, usize, usize); usize::BITS as usize],
     occupied: usize,
@@ -43,17 +43,19 @@ impl KeptSizes {
         }
     }
 
-    /// The free space without which full tiers could not swap one of these buffers, or a new one
-    /// of `size` bytes, back in. With mixed sizes it may be split between two tiers.
-    pub(super) fn swap_headroom(&self, size: usize) -> usize {
-        let Some(class) = self.occupied.checked_ilog2() else {
-            return size;
-        };
-        let (_, least, most) = self.classes[class as usize];
-        if self.occupied.is_power_of_two() && (least, most) == (size, size) {
-            size
-        } else {
-            most.max(size).saturating_mul(2)
+    /// The free space without which full tiers could not swap one of these buffers, or one of
+    /// `new`, back in. With mixed sizes it may be split between two tiers.
+    pub(crate) fn swap_headroom(&self, new: impl Iterator<Item = usize>) -> usize {
+        let classes = [self.occupied.trailing_zeros(), self.occupied.max(1).ilog2()];
+        let classes = classes.into_iter().filter(|_| self.occupied != 0);
+        let known = classes.flat_map(|class| {
+            let (_, least, most) = self.classes[class as usize];
+            [least, most]
+        });
+        let bounds = |(least, most): (usize, usize), size: usize| (least.min(size), most.max(size));
+        match known.chain(new).fold((usize::MAX, 0), bounds) {
+            (least, most) if least == most => most,
+            (_, most) => most.saturating_mul(2),
         }
     }
 }

@@ -1,301 +1,246 @@
-//! Where every buffer is, and what should move next. Nothing here waits, or calls a backend or a
-//! policy: such work is handed to the engine, which reports back.
+//! Where every buffer is, and who is using it. Nothing here waits, or calls a backend or a policy.
 
-mod admission;
-mod buffer_copy;
 mod checked_policy;
-mod claims;
-mod eviction;
-mod jobs;
+mod entry;
 mod kept_sizes;
+mod pins;
 mod tier;
+mod victims;
 
 use std::collections::HashMap;
-use std::num::NonZeroU8;
+use std::ops::Range;
 
-use memory_core_handles::{Block, Error};
+use memory_core_handles::{Error, Stream};
 use slab::Slab;
 
-use super::options::TierSet;
-use super::{Retention, TierStats, growth};
-pub(super) use admission::{Room, RoomRequest};
-pub(super) use buffer_copy::{BufferCopy, Checksum, CompletedCopy, CopyError};
-use checked_policy::PolicyCall;
-pub(super) use claims::{ClaimError, Mode};
-pub(super) use jobs::{Job, JobQueue, WORKERS};
+use crate::{Retention, TierStats, growth};
+pub(crate) use entry::{Entry, Id, Mode, Motion, ReplicaId};
 use kept_sizes::KeptSizes;
-pub(super) use tier::{Id, TierConfig, Watermarks, is_disk};
-use tier::{ReplicaBlock, Tier};
+pub(crate) use pins::Grant;
+pub(crate) use tier::{MAX_BATCH_BYTES, MAX_BATCH_LEN, Tier, TierConfig, Watermarks};
 
-/// Where a replica is. Packing takes a sixth off each [`Entry`].
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(Rust, packed)]
-struct ReplicaId {
-    slot: u32,
-    /// Counted from one, which makes an `Option<ReplicaId>` no larger.
-    depth: NonZeroU8,
+/// Ids and slots are stored as `u32`, and the policy's list needs one more.
+const MAX_BUFFERS: usize = u32::MAX as usize - 1;
+
+/// A range that no buffer has any more, but that work on `streams` may still be using.
+pub(crate) struct PendingFree {
+    pub(crate) tier: usize,
+    pub(crate) range: Range<usize>,
+    pub(crate) streams: Vec<Stream>,
 }
 
-impl ReplicaId {
-    fn slot(self) -> usize {
-        self.slot as usize
-    }
-
-    fn tier(self) -> usize {
-        usize::from(self.depth.get() - 1)
-    }
-}
-
-struct Entry {
-    /// The size of each replica, which may include padding.
-    stored: usize,
-    /// The replica in the highest tier. `None` once the buffer has been discarded.
-    primary: Option<ReplicaId>,
-    /// A lower replica with the same bytes, so that the primary can be evicted without a write.
-    backup: Option<ReplicaId>,
-    /// The CRC-32 of the bytes, while a replica is in storage.
-    checksum: u32,
-    handles: u32,
-    /// Pins, and calls that are on the way to one. While there are any, nothing evicts the primary.
-    claims: u32,
-    /// The tiers that the first claim accepts.
-    accepted: TierSet,
-    /// The tier from which it was fetched, until a pin counts the hit.
-    origin: Option<u8>,
-    kept: bool,
-    /// The claim is a writer's.
-    writing: bool,
-    /// A copy of the primary is queued or in flight. Neither replica may be freed or written.
-    moving: bool,
-}
-
-/// Blocks to free with no lock held, and the room that each tier then regains.
-#[derive(Default)]
-pub(super) struct DeferredFrees {
-    pub(super) blocks: Vec<Block>,
-    charges: Vec<(usize, usize)>,
-}
-
-#[derive(Default)]
-pub(super) struct State {
-    entries: Slab<Entry>,
-    tiers: Vec<Tier>,
-    kept: KeptSizes,
-    frees: DeferredFrees,
-    /// Why a fetch failed, until a caller that has claimed the buffer takes the error.
-    failures: HashMap<Id, Error>,
-    /// Counts the unpins and frees. A caller that got no room waits for this to change.
-    pub(super) releases: u64,
-    /// Something has happened that a waiting caller may care about.
-    pub(super) changed: bool,
+pub(crate) struct State {
+    pub(crate) entries: Slab<Entry>,
+    pub(crate) tiers: Vec<Tier>,
+    pub(crate) kept: KeptSizes,
+    pub(crate) frees: Vec<PendingFree>,
+    /// Frees whose streams gave no fence, as during a graph capture. They are tried again later.
+    pub(crate) stuck_frees: Vec<PendingFree>,
+    /// Why a buffer could not be fetched, for as long as it is pinned.
+    pub(crate) failures: HashMap<Id, Error>,
+    /// Counts the events after which a request that got no room might get some.
+    pub(crate) releases: u64,
+    /// A lock has ended on a buffer for which a request is waiting.
+    pub(crate) has_unlocked: bool,
+    /// Something has happened that may call for new decisions.
+    pub(crate) changed: bool,
 }
 
 impl State {
-    pub(super) fn new(configs: Vec<TierConfig>, watermarks: Watermarks) -> Self {
+    pub(crate) fn new(configs: Vec<TierConfig>, watermarks: Watermarks) -> Self {
         let last = configs.len() - 1;
         let tier = |(index, config)| Tier::new(index, config, (index < last).then_some(watermarks));
         Self {
+            entries: Slab::new(),
             tiers: configs.into_iter().enumerate().map(tier).collect(),
-            ..Self::default()
+            kept: KeptSizes::default(),
+            frees: Vec::new(),
+            stuck_frees: Vec::new(),
+            failures: HashMap::new(),
+            releases: 0,
+            has_unlocked: false,
+            changed: false,
         }
     }
 
-    pub(super) fn pinnable_tiers(&self) -> TierSet {
-        let pinnable = (0..self.tiers.len()).filter(|&tier| !self.tiers[tier].is_storage);
-        pinnable.fold(TierSet::EMPTY, TierSet::with)
-    }
-
-    pub(super) fn stats(&self) -> Vec<TierStats> {
+    pub(crate) fn stats(&self) -> Vec<TierStats> {
         self.tiers.iter().map(Tier::stats).collect()
     }
 
-    /// Whether no copy is queued or running, no block is being freed and no policy is being called.
-    pub(super) fn is_idle(&self) -> bool {
-        let mut tiers = self.tiers.iter();
-        tiers.all(|tier| tier.in_flight == 0 && tier.leaving == 0 && !tier.is_choosing())
-    }
-
-    pub(super) fn tier_of(&self, id: Id) -> Option<usize> {
+    pub(crate) fn tier_of(&self, id: Id) -> Option<usize> {
         self.entries[id].primary.map(ReplicaId::tier)
     }
 
-    /// Starts a buffer whose room in `tier` is set aside. It has a writer's claim.
-    pub(super) fn begin_buffer(&mut self, tier: usize, stored: usize, retention: Retention) -> Id {
+    /// Whether the tiers together can hold new buffers of `sizes` beside the kept ones. Kept buffers
+    /// leave the room that is needed to swap one of them back in.
+    pub(crate) fn can_admit(&self, sizes: &[usize], retention: Retention) -> bool {
+        let stored = || sizes.iter().map(|&size| self.tiers[0].footprint(size));
+        let bytes = stored().fold(0, usize::saturating_add);
+        let (headroom, size): (_, fn(&Tier) -> usize) = match retention {
+            Retention::Kept => (self.kept.swap_headroom(stored()), Tier::capacity),
+            // The backends' refusals count too, or others would be discarded in vain.
+            Retention::Discardable if self.kept.bytes == 0 => (0, Tier::capacity),
+            Retention::Discardable => (0, Tier::limit),
+        };
+        let total = self.tiers.iter().map(size).fold(0, usize::saturating_add);
+        let all = self.kept.bytes.saturating_add(bytes);
+        let fits = all <= size(&self.tiers[0]) || all.saturating_add(headroom) <= total;
+        (fits || bytes == 0) && self.entries.len().saturating_add(sizes.len()) <= MAX_BUFFERS
+    }
+
+    /// A buffer that has no place yet, and is locked and pinned by its writer.
+    pub(crate) fn create(&mut self, size: usize, retention: Retention) -> Id {
         let kept = retention == Retention::Kept;
         if kept {
-            self.kept.add(stored);
+            self.kept.add(self.tiers[0].footprint(size));
         }
-        self.tiers[tier].in_flight += 1;
-        let entry = Entry {
-            stored,
-            primary: None,
-            backup: None,
-            checksum: 0,
-            handles: 0,
-            claims: 1,
-            accepted: TierSet::ALL,
-            origin: None,
-
-            kept,
-            writing: true,
-            moving: false,
-        };
-        growth::insert(&mut self.entries, entry)
+        growth::insert(&mut self.entries, Entry::new(size, kept))
     }
 
-    /// Ends [`begin_buffer`](Self::begin_buffer). The block stays with the write pin.
-    pub(super) fn complete_buffer(&mut self, id: Id, tier: usize) {
-        self.end_operation(tier);
-        let replica = self.add_replica(id, tier, ReplicaBlock::WITH_WRITER);
-        self.set_primary(id, Some(replica));
-    }
-
-    /// Undoes [`begin_buffer`](Self::begin_buffer) after the allocation of its block failed.
-    pub(super) fn abandon_buffer(&mut self, id: Id, tier: usize) {
-        self.end_operation(tier);
-        self.release_room(tier, self.entries[id].stored);
-        self.destroy(id);
-    }
-
-    pub(super) fn add_handle(&mut self, id: Id) {
+    pub(crate) fn add_handle(&mut self, id: Id) {
         let handles = &mut self.entries[id].handles;
         *handles = handles.saturating_add(1);
     }
 
-    pub(super) fn drop_handle(&mut self, id: Id) {
-        let entry = &mut self.entries[id];
-        count_down(&mut entry.handles);
-        if entry.handles == 0 && entry.claims == 0 && !entry.moving {
-            self.destroy(id);
-            self.releases += 1;
-        }
+    pub(crate) fn drop_handle(&mut self, id: Id) {
+        entry::count_down(&mut self.entries[id].handles);
+        self.free_if_unused(id);
     }
 
-    /// Frees an unused buffer that has no handle, or else makes it the most recently used
-    /// candidate.
-    pub(super) fn requeue_or_free(&mut self, id: Id) {
+    /// Returns whether the buffer is gone.
+    pub(crate) fn free_if_unused(&mut self, id: Id) -> bool {
         let entry = &self.entries[id];
-        if entry.claims > 0 || entry.moving {
-            return;
+        if entry.handles > 0 || entry.locks > 0 || entry.motion.is_running() {
+            return false;
         }
-        if entry.handles == 0 {
-            return self.destroy(id);
-        }
-        let (stored, kept) = (entry.stored, entry.kept);
-        for replica in [entry.primary, entry.backup].into_iter().flatten() {
-            let block = self.block_mut(replica);
-            *block = ReplicaBlock::Idle(block.take());
-            let is_last = replica.tier() + 1 == self.tiers.len();
-            if stored > 0 && !(kept && is_last) {
-                self.tiers[replica.tier()].add_candidate(replica.slot(), stored);
-                self.rescan_above(replica.tier());
-            }
-        }
-    }
-
-    fn destroy(&mut self, id: Id) {
-        let entry = &self.entries[id];
-        for replica in [entry.primary, entry.backup].into_iter().flatten() {
-            self.free(replica);
-        }
+        self.drop_backup(id);
+        self.drop_primary(id);
         let entry = self.entries.remove(id);
         if entry.kept {
-            self.kept.remove(entry.stored);
+            self.kept.remove(self.tiers[0].footprint(entry.size));
         }
-        self.changed = true;
+        true
     }
 
-    fn block_mut(&mut self, replica: ReplicaId) -> &mut ReplicaBlock {
-        &mut self.tiers[replica.tier()].replicas[replica.slot()].block
-    }
-
-    fn add_replica(&mut self, id: Id, tier: usize, block: ReplicaBlock) -> ReplicaId {
-        ReplicaId {
-            slot: self.tiers[tier].insert(id, block) as u32,
-            depth: NonZeroU8::MIN.saturating_add(tier as u8),
-        }
-    }
-
-    fn set_primary(&mut self, id: Id, replica: Option<ReplicaId>) {
-        self.count_pinned(id, usize::wrapping_sub);
-        self.entries[id].primary = replica;
-        self.count_pinned(id, usize::wrapping_add);
-    }
-
-    fn count_pinned(&mut self, id: Id, change: fn(usize, usize) -> usize) {
+    /// Makes a buffer that is at rest the most recently used candidate for eviction.
+    pub(crate) fn touch(&mut self, id: Id) {
         let entry = &self.entries[id];
-        if let Some(replica) = entry.primary.filter(|_| entry.claims > 0) {
-            let tier = &mut self.tiers[replica.tier()];
-            tier.pinned = change(tier.pinned, tier.charge(entry.stored));
+        let Some(replica) = entry.primary.filter(|_| entry.is_at_rest()) else {
+            return;
+        };
+        let tier = &mut self.tiers[replica.tier()];
+        if entry.size > 0 && !(entry.kept && tier.is_last()) {
+            let len = tier.footprint(entry.size);
+            tier.victims.add_candidate(replica.slot(), len);
+            self.rescan_above(replica.tier());
         }
+    }
+
+    /// Changes an entry, and keeps the tiers' counts of pinned and kept bytes right.
+    pub(crate) fn edit<T>(&mut self, id: Id, change: impl FnOnce(&mut Entry) -> T) -> T {
+        self.count(id, usize::wrapping_sub);
+        let result = change(&mut self.entries[id]);
+        self.count(id, usize::wrapping_add);
+        result
+    }
+
+    fn count(&mut self, id: Id, change: fn(usize, usize) -> usize) {
+        let entry = &self.entries[id];
+        let Some(tier) = entry.destination().map(|tier| &mut self.tiers[tier]) else {
+            return;
+        };
+        let len = tier.footprint(entry.size);
+        if entry.pins > 0 {
+            tier.pinned = change(tier.pinned, len);
+        }
+        if entry.pins > 0 || (entry.kept && tier.is_last()) {
+            tier.unevictable = change(tier.unevictable, len);
+        }
+    }
+
+    /// Makes the range that was taken at `addr` in `tier` a replica of `id`.
+    pub(crate) fn add_replica(&mut self, id: Id, tier: usize, addr: usize) -> ReplicaId {
+        let slot = self.tiers[tier].insert(id, addr, self.entries[id].size);
+        ReplicaId::new(tier, slot)
+    }
+
+    pub(crate) fn set_backup(&mut self, id: Id, replica: ReplicaId) {
+        self.entries[id].backup = Some(replica);
+        self.tiers[replica.tier()]
+            .victims
+            .add_duplicate(replica.slot());
+        self.rescan_above(replica.tier());
     }
 
     /// Frees the primary. The backup, if there is one, becomes the primary.
-    fn drop_primary(&mut self, id: Id) {
-        let entry = &mut self.entries[id];
-        let (primary, backup) = (entry.primary, entry.backup.take());
-        entry.origin = None;
-        self.set_primary(id, backup);
+    pub(crate) fn drop_primary(&mut self, id: Id) {
+        let (primary, backup) = self.edit(id, |entry| {
+            let backup = entry.backup.take();
+            entry.origin = None;
+            (std::mem::replace(&mut entry.primary, backup), backup)
+        });
         primary.into_iter().for_each(|replica| self.free(replica));
+        if let Some(replica) = backup {
+            self.tiers[replica.tier()].victims.remove(replica.slot());
+            self.touch(id);
+        }
     }
 
-    fn drop_backup(&mut self, id: Id) {
+    pub(crate) fn drop_backup(&mut self, id: Id) {
         if let Some(replica) = self.entries[id].backup.take() {
             self.free(replica);
         }
     }
 
-    fn free(&mut self, replica: ReplicaId) {
-        let tier = &mut self.tiers[replica.tier()];
-        tier.remove_candidate(replica.slot());
-        let mut removed = tier.replicas.remove(replica.slot());
-        let charge = tier.charge(self.entries[removed.owner()].stored);
-        tier.leaving += charge;
-        self.frees.blocks.push(removed.block.take());
-        self.frees.charges.push((replica.tier(), charge));
-    }
-
-    pub(super) fn take_deferred_frees(&mut self) -> Option<DeferredFrees> {
-        (!self.frees.blocks.is_empty()).then(|| std::mem::take(&mut self.frees))
-    }
-
-    /// Credits the room of blocks that are back in their backends.
-    pub(super) fn finish_frees(&mut self, frees: DeferredFrees) {
-        for (tier, charge) in frees.charges {
-            self.tiers[tier].leaving -= charge;
-            self.release_room(tier, charge);
+    pub(crate) fn free(&mut self, replica: ReplicaId) {
+        let (index, tier) = (replica.tier(), &mut self.tiers[replica.tier()]);
+        let size = self.entries[tier.owner(replica.slot())].size;
+        let (range, streams) = tier.remove(replica.slot(), size);
+        if streams.is_empty() {
+            return self.give_back(index, range);
         }
-    }
-
-    fn release_room(&mut self, tier: usize, size: usize) {
-        self.tiers[tier].used -= self.tiers[tier].charge(size);
-        self.rescan_above(tier);
-    }
-
-    fn end_operation(&mut self, tier: usize) {
-        self.tiers[tier].in_flight -= 1;
+        // Even an empty range goes this way, since no stream may be dropped under the lock.
+        tier.leaving += range.len();
+        self.frees.push(PendingFree {
+            tier: index,
+            range,
+            streams,
+        });
         self.changed = true;
+    }
+
+    /// Frees a range of `tier` that nothing uses.
+    pub(crate) fn give_back(&mut self, tier: usize, range: Range<usize>) {
+        if !range.is_empty() {
+            self.tiers[tier].map.give_back(range);
+        }
+        self.rescan_above(tier);
+        self.releases += 1;
     }
 
     /// Makes the tiers above `tier` retry their blocked victims, which may fit in it now.
-    fn rescan_above(&mut self, tier: usize) {
-        self.tiers[..tier].iter_mut().for_each(Tier::rescan_blocked);
+    pub(crate) fn rescan_above(&mut self, tier: usize) {
+        (self.tiers[..tier].iter_mut()).for_each(|tier| tier.victims.rescan_blocked());
         self.changed = true;
     }
 
-    pub(super) fn start_policy_call(&mut self) -> Option<PolicyCall> {
-        let mut tiers = self.tiers.iter_mut().enumerate();
-        tiers.find_map(|(index, tier)| tier.start_policy_call(index))
-    }
-
-    pub(super) fn end_policy_call(&mut self, call: PolicyCall) {
-        self.tiers[call.tier].end_policy_call(call);
+    pub(crate) fn note_release(&mut self) {
+        self.releases += 1;
         self.changed = true;
     }
-}
 
-/// A count that has saturated stays saturated, so that the buffer leaks rather than being freed
-/// early.
-fn count_down(count: &mut u32) {
-    *count -= u32::from(*count != u32::MAX);
+    /// Whether something has refused or failed that might not if it were tried again.
+    pub(crate) fn is_restricted(&self) -> bool {
+        !self.stuck_frees.is_empty() || self.tiers.iter().any(Tier::is_restricted)
+    }
+
+    /// Gives every backend and stream that refused or failed another chance.
+    pub(crate) fn lift_restrictions(&mut self) {
+        self.tiers.iter_mut().for_each(Tier::lift_restrictions);
+        for free in self.stuck_frees.drain(..) {
+            self.tiers[free.tier].leaving += free.range.len();
+            self.frees.push(free);
+        }
+        self.note_release();
+    }
 }

@@ -1,22 +1,20 @@
-//! One tier: its replicas, its byte counts and its queue of victims.
+//! One tier: its replicas, its byte counts and its limits.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::ops::Range;
 
-use memory_core_handles::{BackendInfo, Block, Error, Memory, StorageKind};
+use memory_core_handles::{Error, Stream, StreamSet};
 use slab::Slab;
 
-use super::checked_policy::{CheckedPolicy, Event, PolicyCall};
-use crate::{EvictionPolicy, Lru, TierStats, growth};
+use super::entry::Id;
+use super::victims::Victims;
+use crate::layout::Layout;
+use crate::space::{AddressMap, Compaction};
+use crate::{EvictionPolicy, TierStats, growth};
 
-/// Events are handed to the policy at the latest when this many have gathered.
-const MAX_EVENTS: usize = 512;
 /// Large enough to merge into long writes, and small enough to keep two batches in flight.
-pub(super) const MAX_BATCH_BYTES: usize = 4 << 20;
-pub(super) const MAX_BATCH_LEN: usize = 256;
-
-/// The number of a buffer.
-pub(crate) type Id = usize;
+pub(crate) const MAX_BATCH_BYTES: usize = 4 << 20;
+pub(crate) const MAX_BATCH_LEN: usize = 256;
 
 /// Shares of a tier's capacity: spilling starts above `high` and goes on down to `low`.
 #[derive(Clone, Copy, Debug)]
@@ -27,304 +25,248 @@ pub(crate) struct Watermarks {
 
 /// One tier, as the engine is given it.
 pub(crate) struct TierConfig {
-    pub(crate) memory: Memory,
+    pub(crate) name: String,
+    pub(crate) layout: Layout,
     pub(crate) capacity: usize,
     pub(crate) policy: Box<dyn EvictionPolicy>,
 }
 
-pub(crate) fn is_disk(info: &BackendInfo) -> bool {
-    matches!(info.kind(), StorageKind::Disk(_))
-}
-
 /// A buffer's bytes in one tier.
-pub(super) struct Replica {
-    pub(super) block: ReplicaBlock,
+pub(crate) struct Replica {
+    pub(crate) addr: usize,
+    /// The streams whose queued work may be using it, unless a job has taken them.
+    pub(crate) streams: StreamSet,
     owner: u32,
-    state: EvictionState,
 }
 
-impl Replica {
-    pub(super) fn owner(&self) -> Id {
-        self.owner as Id
-    }
-}
-
-pub(super) enum ReplicaBlock {
-    /// Not in use, so it needs no `Arc`.
-    Idle(Block),
-    /// `Some` while pins or a copy read it, and `None` while a write pin has the block. One variant
-    /// for both keeps this as small as a block.
-    InUse(Option<Arc<Block>>),
-}
-
-impl ReplicaBlock {
-    pub(super) const WITH_WRITER: Self = Self::InUse(None);
-
-    pub(super) fn share(&mut self) -> Arc<Block> {
-        let block = match std::mem::replace(self, Self::WITH_WRITER) {
-            Self::Idle(block) => Arc::new(block),
-            Self::InUse(block) => block.expect("a write pin excludes readers and copies"),
-        };
-        *self = Self::InUse(Some(Arc::clone(&block)));
-        block
-    }
-
-    pub(super) fn take(&mut self) -> Block {
-        let block = match std::mem::replace(self, Self::WITH_WRITER) {
-            Self::Idle(block) => Some(block),
-            Self::InUse(block) => block.and_then(Arc::into_inner),
-        };
-        block.expect("pins and copies let go of a block before they report their end")
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum EvictionState {
-    /// Not a candidate: new, in use, or kept in the last tier.
-    Ineligible,
-    /// Known to the policy.
-    Candidate,
-    /// Chosen by the policy for eviction. A use makes it a candidate again.
-    Victim,
-    /// A victim for which no tier below had room.
-    Blocked,
-}
-
-#[derive(Default)]
-pub(super) struct Tier {
-    pub(super) name: String,
-    pub(super) capacity: usize,
-    alignment: usize,
+pub(crate) struct Tier {
+    pub(crate) layout: Layout,
     /// A disk below the top: what it holds is checksummed, and never pinned there.
-    pub(super) is_storage: bool,
-    pub(super) stats: TierStats,
-    pub(super) replicas: Slab<Replica>,
+    pub(crate) is_storage: bool,
+    pub(crate) stats: TierStats,
+    pub(crate) replicas: Slab<Replica>,
+    pub(crate) map: AddressMap,
+    pub(crate) victims: Victims,
+    /// For each slot whose move was interrupted, the plan that completes it.
+    pub(crate) interrupted: HashMap<usize, Compaction>,
 
-    /// Bytes held or set aside. They count until their block is really back in the backend.
-    pub(super) used: usize,
-    /// The part of `used` that is being spilled or freed.
-    pub(super) leaving: usize,
-    pub(super) pinned: usize,
-    /// Bytes for which callers are waiting.
-    pub(super) demand: usize,
-    /// Bytes for which spills from above are waiting.
-    pub(super) spill_demand: usize,
-    /// Copies and allocations in flight, at whose end there will be new candidates.
-    pub(super) in_flight: usize,
+    /// The bytes that are being spilled, or are free once their streams have finished.
+    pub(crate) leaving: usize,
+    /// The bytes that are being fetched from here, and so will be duplicates or free.
+    pub(crate) outgoing: usize,
+    pub(crate) pinned: usize,
+    /// The pinned bytes and, in the last tier, the kept ones.
+    pub(crate) unevictable: usize,
+    /// Copies in flight, at whose end there will be new candidates.
+    pub(crate) in_flight: usize,
+    pub(crate) is_growing: bool,
+    pub(crate) is_compacting: bool,
+    /// The bytes that jobs are giving back to the backend, and those that they have given.
+    pub(crate) releasing: usize,
+    pub(crate) released: usize,
+
+    /// The free bytes for which callers and spills from above are waiting.
+    pub(crate) demand: usize,
+    /// A caller is waiting, so whatever becomes free is for it.
+    pub(crate) is_reserved: bool,
+    /// Its latest arrival was fetched, not new. Reading should not cost other buffers their place.
+    pub(crate) was_filled_by_fetch: bool,
+    /// The bytes placed, less those that compaction has moved.
+    pub(crate) compaction_credit: usize,
+    /// Where a run without pins was last found.
+    pub(crate) unpinned_hint: usize,
     /// Whether it has passed the high watermark and not yet reached the low one.
     draining: bool,
     /// `None` in the last tier, which has nowhere to spill.
     watermarks: Option<Watermarks>,
 
     /// A limit for the time being, because the backend refused more or asked for some back.
-    pub(super) temporary_limit: usize,
-    /// A copy to it failed, so it takes no spills for the time being.
-    pub(super) closed: bool,
-    pub(super) last_error: Option<Error>,
-
-    policy: Option<CheckedPolicy>,
-    log: Vec<Event>,
-    candidates: usize,
-    victims_wanted: usize,
-    /// May hold slots that have since been used or freed.
-    victims: VecDeque<usize>,
-    blocked: Lru,
-    /// How many of the oldest blocked victims might fit below by now.
-    pub(super) unscanned: usize,
+    pub(crate) temporary_limit: usize,
+    /// The backend will not give this many bytes beyond that limit. Zero if it has not refused.
+    pub(crate) refused: usize,
+    /// What it is shrinking to, because the backend asked for memory back.
+    pub(crate) shrink_target: Option<usize>,
+    /// A job in it failed, so it takes no spills and is not compacted for the time being.
+    pub(crate) closed: bool,
+    pub(crate) last_error: Option<Error>,
 }
 
 impl Tier {
     pub(super) fn new(index: usize, config: TierConfig, watermarks: Option<Watermarks>) -> Self {
-        let info = config.memory.info();
         Self {
-            name: info.name().to_owned(),
-            capacity: config.capacity,
-            alignment: info.alignment(),
-            is_storage: index > 0 && is_disk(info),
+            layout: config.layout,
+            is_storage: index > 0 && config.layout.is_disk,
+            stats: TierStats {
+                name: config.name,
+                capacity_bytes: config.capacity,
+                ..TierStats::default()
+            },
+            replicas: Slab::new(),
+            map: AddressMap::new(config.layout.supply, config.capacity),
+            victims: Victims::new(config.policy),
+            interrupted: HashMap::new(),
+            leaving: 0,
+            outgoing: 0,
+            pinned: 0,
+            unevictable: 0,
+            in_flight: 0,
+            is_growing: false,
+            is_compacting: false,
+            releasing: 0,
+            released: 0,
+            demand: 0,
+            is_reserved: false,
+            was_filled_by_fetch: false,
+            compaction_credit: 0,
+            unpinned_hint: 0,
+            draining: false,
             watermarks,
             temporary_limit: usize::MAX,
-            policy: Some(CheckedPolicy::new(config.policy)),
-            ..Self::default()
+            refused: 0,
+            shrink_target: None,
+            closed: false,
+            last_error: None,
         }
     }
 
-    pub(super) fn limit(&self) -> usize {
-        self.capacity.min(self.temporary_limit)
+    pub(crate) fn is_last(&self) -> bool {
+        self.watermarks.is_none()
     }
 
-    pub(super) fn room(&self) -> usize {
-        self.limit().saturating_sub(self.used)
+    pub(crate) fn capacity(&self) -> usize {
+        self.map.capacity
     }
 
-    /// What a block of `size` bytes takes of the capacity.
-    pub(super) fn charge(&self, size: usize) -> usize {
-        size.next_multiple_of(self.alignment)
+    pub(crate) fn limit(&self) -> usize {
+        let limit = self.capacity().min(self.temporary_limit);
+        self.shrink_target.map_or(limit, |target| target.min(limit))
+    }
+
+    /// How far above the temporary limit the backend's own may lie, if that is worth finding out.
+    pub(crate) fn untried(&self) -> usize {
+        match self.refused > 0 && self.shrink_target.is_none() {
+            true => self.refused.saturating_sub(self.map.step()),
+            false => 0,
+        }
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        self.limit().saturating_sub(self.map.used())
+    }
+
+    /// The whole pages or other units that it may still take from the backend.
+    pub(crate) fn headroom(&self) -> usize {
+        let unit = self.map.supply.unit();
+        let most = self.limit().saturating_add(unit - 1) / unit * unit;
+        most.saturating_sub(self.map.held())
+    }
+
+    /// What a buffer of `size` bytes takes of the capacity.
+    pub(crate) fn footprint(&self, size: usize) -> usize {
+        self.layout.footprint(size)
     }
 
     /// The bytes that one spill should take.
-    pub(super) fn batch(&self) -> usize {
+    pub(crate) fn batch(&self) -> usize {
         (self.limit() / 32).clamp(1, MAX_BATCH_BYTES)
     }
 
-    /// The room to make for a batch of `goal` bytes from above whose first block has `size`.
-    pub(super) fn share_of(&self, goal: usize, size: usize) -> usize {
-        goal.min(self.batch()).max(self.charge(size))
+    /// The bytes that are used and not on their way out.
+    pub(crate) fn staying(&self) -> usize {
+        self.map.used() - self.leaving
     }
 
-    /// The bytes that must leave, beyond those that are leaving, for every waiter to fit.
-    pub(super) fn shortfall(&self) -> usize {
-        let wanted = self.demand.saturating_add(self.spill_demand);
-        let staying = self.used - self.leaving;
-        staying.saturating_add(wanted).saturating_sub(self.limit())
+    /// The bytes that must leave, beyond those that are leaving, for the demand to be met.
+    pub(crate) fn shortfall(&self) -> usize {
+        (self.staying().saturating_add(self.demand)).saturating_sub(self.limit())
     }
 
     /// The low and high watermarks in bytes.
-    pub(super) fn watermark_bytes(&self) -> (usize, usize) {
-        let limit = self.limit();
+    pub(crate) fn watermark_bytes(&self) -> (usize, usize) {
+        let limit = self
+            .limit()
+            .saturating_add(self.untried())
+            .min(self.capacity());
         let share = |share: f64| (limit as f64 * share) as usize;
         self.watermarks
             .map_or((limit, limit), |it| (share(it.low), share(it.high)))
     }
 
     /// The bytes that should leave the tier, beyond those that are leaving.
-    pub(super) fn excess(&mut self) -> usize {
-        let (low, high) = self.watermark_bytes();
-        let staying = self.used - self.leaving;
+    pub(crate) fn excess(&mut self) -> usize {
+        let ((low, high), staying) = (self.watermark_bytes(), self.staying());
         self.draining = staying > if self.draining { low } else { high };
         let ahead_of_need = if self.draining { staying - low } else { 0 };
         ahead_of_need.max(self.shortfall())
     }
 
-    /// Notes that the backend gave no more memory. What the tier holds is its limit for now, so it
-    /// will spill to make room.
-    pub(super) fn note_refusal(&mut self, error: Error) {
-        self.temporary_limit = self.temporary_limit.min(self.used);
+    /// Whether room may yet appear with no help from the holders of buffers.
+    pub(crate) fn may_free_room(&mut self) -> bool {
+        self.leaving > 0 || self.in_flight > 0 || self.victims.has_any()
+    }
+
+    /// Notes that the backend would not give `bytes`. What the tier holds is its limit for now, so
+    /// it will spill to make room.
+    pub(crate) fn note_refusal(&mut self, bytes: usize, error: Error) {
+        (self.temporary_limit, self.refused) = (self.map.held() - self.releasing, bytes);
         self.stats.refusals += 1;
         if !self.closed {
             self.last_error = Some(error);
         }
     }
 
-    pub(super) fn has_candidates(&self) -> bool {
-        self.candidates > 0 || !self.victims.is_empty() || self.unscanned > 0
+    pub(crate) fn close(&mut self, error: Error) {
+        (self.closed, self.last_error) = (true, Some(error));
     }
 
-    /// Whether room may yet appear with no help from the holders of buffers.
-    pub(super) fn may_free_room(&self) -> bool {
-        self.leaving > 0 || self.in_flight > 0 || self.has_candidates()
+    pub(super) fn is_restricted(&self) -> bool {
+        self.closed || self.temporary_limit != usize::MAX
     }
 
-    pub(super) fn has_blocked(&self) -> bool {
-        self.blocked.len() > 0
+    pub(super) fn lift_restrictions(&mut self) {
+        (self.temporary_limit, self.refused) = (usize::MAX, 0);
+        (self.closed, self.last_error) = (false, None);
+        self.victims.rescan_blocked();
     }
 
-    pub(super) fn insert(&mut self, owner: Id, block: ReplicaBlock) -> usize {
+    pub(crate) fn owner(&self, slot: usize) -> Id {
+        self.replicas[slot].owner as Id
+    }
+
+    pub(super) fn insert(&mut self, owner: Id, addr: usize, size: usize) -> usize {
         let replica = Replica {
-            block,
+            addr,
+            streams: StreamSet::new(),
             owner: owner as u32,
-            state: EvictionState::Ineligible,
         };
-        growth::insert(&mut self.replicas, replica)
-    }
-
-    fn set_state(&mut self, slot: usize, state: EvictionState) -> EvictionState {
-        let before = std::mem::replace(&mut self.replicas[slot].state, state);
-        self.candidates += usize::from(state == EvictionState::Candidate);
-        self.candidates -= usize::from(before == EvictionState::Candidate);
-        if before == EvictionState::Blocked {
-            self.blocked.remove(slot);
-            self.unscanned = self.unscanned.min(self.blocked.len());
+        let slot = growth::insert(&mut self.replicas, replica);
+        if size > 0 {
+            self.map.occupy(addr, slot);
         }
-        before
+        slot
     }
 
-    /// Makes the replica a candidate for eviction, and the most recently used.
-    pub(super) fn add_candidate(&mut self, slot: usize, size: usize) {
-        self.set_state(slot, EvictionState::Candidate);
-        self.log.push(Event::Used { slot, size });
-    }
-
-    pub(super) fn remove_candidate(&mut self, slot: usize) {
-        if self.set_state(slot, EvictionState::Ineligible) == EvictionState::Candidate {
-            self.log.push(Event::Gone { slot });
+    /// Forgets a replica of `size` bytes. Its range still counts as used.
+    pub(super) fn remove(&mut self, slot: usize, size: usize) -> (Range<usize>, Vec<Stream>) {
+        self.victims.remove(slot);
+        let Replica {
+            addr, mut streams, ..
+        } = self.replicas.remove(slot);
+        if size > 0 {
+            self.map.vacate(addr);
         }
-    }
-
-    pub(super) fn mark_blocked(&mut self, slot: usize) {
-        let again = self.replicas[slot].state == EvictionState::Blocked;
-        if again {
-            self.unscanned = self.unscanned.saturating_sub(1);
-        } else {
-            self.set_state(slot, EvictionState::Blocked);
+        if !self.interrupted.is_empty()
+            && let Some(rest) = self.interrupted.remove(&slot)
+        {
+            rest.abandon(&mut self.map);
         }
-        self.blocked.touch(slot);
-    }
-
-    pub(super) fn rescan_blocked(&mut self) {
-        self.unscanned = self.blocked.len();
-    }
-
-    pub(super) fn next_blocked(&self) -> Option<usize> {
-        self.blocked.oldest().filter(|_| self.unscanned > 0)
-    }
-
-    pub(super) fn next_victim(&mut self) -> Option<usize> {
-        while let Some(&slot) = self.victims.front() {
-            if self.is_in_state(slot, EvictionState::Victim) {
-                return Some(slot);
-            }
-            self.victims.pop_front();
-        }
-        None
-    }
-
-    fn is_in_state(&self, slot: usize, state: EvictionState) -> bool {
-        self.replicas.get(slot).map(|replica| replica.state) == Some(state)
-    }
-
-    /// Asks that the policy choose victims for about `bytes`. Returns whether it has any.
-    pub(super) fn want_victims(&mut self, bytes: usize) -> bool {
-        let mean_size = (self.used / self.replicas.len().max(1)).max(1);
-        let missing =
-            (bytes.div_ceil(mean_size).clamp(1, MAX_BATCH_LEN)).saturating_sub(self.victims.len());
-        self.victims_wanted = missing.min(self.candidates);
-        self.victims_wanted > 0
-    }
-
-    pub(super) fn is_choosing(&self) -> bool {
-        self.victims_wanted > 0 || self.policy.is_none()
-    }
-
-    pub(super) fn start_policy_call(&mut self, tier: usize) -> Option<PolicyCall> {
-        let due = self.victims_wanted > 0 || self.log.len() >= MAX_EVENTS;
-        Some(PolicyCall {
-            tier,
-            policy: self.policy.take_if(|_| due)?,
-            events: std::mem::take(&mut self.log),
-            wanted: self.victims_wanted,
-            victims: Vec::new(),
-        })
-    }
-
-    pub(super) fn end_policy_call(&mut self, call: PolicyCall) {
-        self.policy = Some(call.policy);
-        self.victims_wanted = 0;
-        // A slot that was used or freed meanwhile is no longer the one that the policy judged.
-        let mut changed: Vec<usize> = self.log.iter().map(Event::slot).collect();
-        changed.sort_unstable();
-        for slot in call.victims {
-            if changed.binary_search(&slot).is_err() {
-                self.set_state(slot, EvictionState::Victim);
-                self.victims.push_back(slot);
-            }
-        }
+        (addr..addr + self.footprint(size), streams.take())
     }
 
     pub(super) fn stats(&self) -> TierStats {
         TierStats {
-            name: self.name.clone(),
-            capacity_bytes: self.capacity,
-            used_bytes: self.used,
+            used_bytes: self.map.used(),
+            reserved_bytes: self.map.held(),
             pinned_bytes: self.pinned,
             buffers: self.replicas.len(),
             ..self.stats.clone()

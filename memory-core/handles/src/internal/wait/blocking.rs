@@ -20,10 +20,7 @@ pub fn in_turn<T>(deadline: Option<Deadline>, mut attempt: impl FnMut() -> Resul
         waiter::at_any_depth(|waiter| waiter.attempt.depth -= 1);
         return outcome;
     }
-    let parker = Arc::new(Parker {
-        is_woken: Mutex::new(false),
-        woken: Condvar::new(),
-    });
+    let parker = Parker::new();
     let mut waiter = Waiter::new(deadline, Mode::Blocking, parker.clone().into());
     loop {
         match waiter.advance(&mut attempt) {
@@ -35,13 +32,22 @@ pub fn in_turn<T>(deadline: Option<Deadline>, mut attempt: impl FnMut() -> Resul
 
 /// A thread as a `Waker`. Unlike `thread::park` it works while the thread exits, and it cannot take
 /// a wake-up that was meant for the caller's own executor.
-struct Parker {
+pub struct Parker {
     is_woken: Mutex<bool>,
     woken: Condvar,
 }
 
 impl Parker {
-    fn sleep(&self, until: Deadline) {
+    /// One that has not been woken.
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            is_woken: Mutex::new(false),
+            woken: Condvar::new(),
+        })
+    }
+
+    /// Returns at once if it has been woken since it last returned.
+    pub fn sleep(&self, until: Deadline) {
         let mut is_woken = self.is_woken.lock().unwrap_or_else(PoisonError::into_inner);
         if !*is_woken {
             let timeout = until.remaining().unwrap_or(Duration::MAX);

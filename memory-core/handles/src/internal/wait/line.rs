@@ -1,21 +1,10 @@
-//! The requests that wait under one limit, and when a later one may pass them.
-//!
-//! Strict order can deadlock, since a later request may come from a thread that holds what the
-//! first one needs. Nothing tells the library who holds what, so it lets later requests pass at
-//! certain times, which still leave the first one long enough to be served.
+//! The requests that wait under one limit.
 
 use std::collections::BTreeMap;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// A request with no deadline is held back during the first part of each period.
-pub(super) const SHORT_HOLD: Duration = Duration::from_millis(50);
-const SHORT_HOLD_PERIOD: Duration = Duration::from_millis(500);
-/// Requests with a deadline may pass once nothing has been released for this long, and then for as
-/// long again. It doubles each time, so the first waiter outlasts holders of any duration.
-const FIRST_PATIENCE: Duration = Duration::from_secs(1);
-/// However much is released, they may pass after this many times the patience.
-const MOST_PATIENCES: u32 = 8;
+use super::passing::Passing;
 
 /// A place in the order of arrival.
 pub(super) type Ticket = u64;
@@ -34,11 +23,7 @@ pub(super) struct Line {
     /// The sums over `waiters`.
     wanted: u128,
     short: usize,
-    formed: Instant,
-    last_release: Instant,
-    /// When passing ends or ended, or when the first waiter became first.
-    closes: Instant,
-    patience: Duration,
+    pub(super) passing: Passing,
 }
 
 impl Line {
@@ -48,10 +33,7 @@ impl Line {
             yielding: BTreeMap::new(),
             wanted: 0,
             short: 0,
-            formed: now,
-            last_release: now,
-            closes: now,
-            patience: FIRST_PATIENCE,
+            passing: Passing::new(now),
         }
     }
 
@@ -74,37 +56,6 @@ impl Line {
         self.short == 0 && self.wanted + u128::from(wanted) <= room.into()
     }
 
-    /// Until when a later request with no deadline is held back, if it is.
-    pub(super) fn holds_briefly(&self, now: Instant) -> Option<Instant> {
-        let phase = (now - self.formed).as_nanos() % SHORT_HOLD_PERIOD.as_nanos();
-        let left = SHORT_HOLD.checked_sub(Duration::from_nanos(phase as u64))?;
-        Some(now + left)
-    }
-
-    /// Until when, at least, a later request with a deadline is held back, if it is.
-    pub(super) fn holds(&mut self, now: Instant) -> Option<Instant> {
-        if now < self.closes {
-            return None;
-        }
-        let stalled = self.last_release.max(self.closes) + self.patience;
-        let opens = stalled.min(self.closes + self.patience * MOST_PATIENCES);
-        if now < opens {
-            return Some(opens);
-        }
-        self.closes = now + self.patience;
-        self.patience *= 2;
-        None
-    }
-
-    /// How soon a waiter that is not first tries again. Releases wake only the first.
-    pub(super) fn retry_pause(&self) -> Duration {
-        self.patience / 16
-    }
-
-    pub(super) fn note_release(&mut self, now: Instant) {
-        self.last_release = now;
-    }
-
     /// Adds or replaces an entry. Returns the waiter that it has displaced from the front, which
     /// sleeps with no timer and so must be woken.
     pub(super) fn insert(&mut self, ticket: Ticket, entry: Entry) -> Option<Waker> {
@@ -125,7 +76,7 @@ impl Line {
         if !was_first {
             return Vec::new();
         }
-        (self.closes, self.patience) = (now, FIRST_PATIENCE);
+        self.passing.restart(now);
         let (next, waker) = self.first().unzip();
         let released = self.yielding.range(..next.unwrap_or(Ticket::MAX));
         (released.map(|(_, waker)| waker).chain(waker))
@@ -138,47 +89,5 @@ impl Line {
             self.wanted -= u128::from(entry.wanted);
             self.short -= usize::from(entry.is_short);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn seconds(count: f64) -> Duration {
-        Duration::from_secs_f64(count)
-    }
-
-    #[test]
-    fn a_stalled_line_opens_for_as_long_as_it_was_closed_and_then_twice_as_long() {
-        let start = Instant::now();
-        let mut line = Line::new(start);
-        let times = [0.5, 1.0, 1.9, 2.1, 3.9, 4.0, 5.9, 6.1, 9.9, 10.0];
-        let open = times
-            .into_iter()
-            .filter(|&at| line.holds(start + seconds(at)).is_none());
-        assert_eq!(open.collect::<Vec<_>>(), [1.0, 1.9, 4.0, 5.9, 10.0]);
-    }
-
-    #[test]
-    fn releases_keep_a_line_closed_but_not_for_ever() {
-        let start = Instant::now();
-        let mut line = Line::new(start);
-        let opened = (0..100).map(|half| f64::from(half) / 2.0).find(|&at| {
-            line.note_release(start + seconds(at));
-            line.holds(start + seconds(at)).is_none()
-        });
-        assert_eq!(opened, Some(8.0));
-    }
-
-    #[test]
-    fn requests_with_no_deadline_are_held_for_a_tenth_of_the_time() {
-        let start = Instant::now();
-        let line = Line::new(start);
-        let is_held = |&at: &u64| {
-            let now = start + Duration::from_millis(at);
-            line.holds_briefly(now).is_some_and(|until| until > now)
-        };
-        assert_eq!((0..10_000).filter(is_held).count(), 1000);
     }
 }

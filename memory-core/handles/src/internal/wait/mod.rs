@@ -25,18 +25,21 @@ mod blocking;
 mod future;
 mod line;
 mod lines;
+mod passing;
 mod primitives;
 mod queue;
 mod request;
 mod waiter;
 mod workers;
 
-pub use blocking::in_turn;
+pub use blocking::{Parker, in_turn};
 pub use future::in_turn_async;
 pub use lines::WaitStats;
+pub use passing::{Passing, SHORT_HOLD};
 pub use queue::WaitQueue;
 pub use request::OwnedRequest;
 pub use waiter::{
     FENCE_POLL, UPSTREAM_POLL, ask, can_wait, cannot_fit, fence_wait, is_awaited_again,
     is_first_attempt, is_held, is_reclaiming, joins, may_block, poll_again, will_retry,
 };
+pub use workers::{Task, Timer, Workers};

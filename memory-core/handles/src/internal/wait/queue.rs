@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::line::{Entry, Line, SHORT_HOLD, Ticket};
+use super::line::{Entry, Line, Ticket};
 use super::lines::{Lines, WaitStats};
+use super::passing::SHORT_HOLD;
 use super::waiter::{self, UPSTREAM_POLL, Waiter};
 
 /// The requests that wait for one owner's memory. It has a line for each `key`, which names one of
@@ -50,8 +51,8 @@ impl WaitQueue {
         }
         let (now, (ticket, since)) = (Instant::now(), waiter.arrive());
         let until = match waiter.deadline {
-            Some(_) => line.holds(now),
-            None => (line.holds_briefly(now)).map(|until| until.min(since + SHORT_HOLD)),
+            Some(_) => line.passing.holds(now),
+            None => (line.passing.holds_briefly(now)).map(|until| until.min(since + SHORT_HOLD)),
         };
         let Some(until) = until.filter(|&until| until > now) else {
             return false;
@@ -105,7 +106,7 @@ impl WaitQueue {
                 };
                 to_wake.extend(line.insert(ticket, entry));
                 if line.has_earlier_than(ticket) {
-                    waiter.retry_by(now + line.retry_pause());
+                    waiter.retry_by(now + line.passing.retry_pause());
                 }
             });
         };
@@ -153,7 +154,7 @@ impl WaitQueue {
                     }
                     first => to_wake.extend(first.map(|(_, waker)| waker.clone())),
                 }
-                line.note_release(Instant::now());
+                line.passing.note_release(Instant::now());
             }
         });
         // An attempt that undoes its own work would wake itself without end. But what a holder

@@ -1,0 +1,392 @@
+//! The planner behind its lock, and the work that follows from a change.
+//!
+//! Dropping the guard makes the decisions, calls policies, wakes waiters and starts workers, so no
+//! code that changes the state can forget to. Workers and wakers hold the engine and take that
+//! lock, which is why the engine and its guard share a file.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::pin::Pin;
+use std::sync::{Arc, PoisonError, Weak};
+#[cfg(not(all(test, loom)))]
+use std::sync::{Mutex, MutexGuard};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Instant;
+
+#[cfg(all(test, loom))]
+use loom::sync::{Mutex, MutexGuard};
+#[cfg(all(test, loom))]
+use loom::thread_local;
+use memory_core_handles::internal::wait::{Task, Timer, Workers};
+use memory_core_handles::internal::{ForkStamp, record_all, wait_for_streams};
+use memory_core_handles::{Error, ErrorKind, Fence, Operation, Result};
+use memory_pool_staging::Copier;
+
+use super::execute::execute;
+use super::memory::TierMemory;
+use super::transfer::Backends;
+use super::unwind::catch_panic;
+use crate::plan::{Job, Planner, Work};
+use crate::space::Release;
+use crate::state::State;
+
+thread_local! {
+    /// How many calls of `unlocked`, for any stack of tiers, this thread is inside.
+    #[allow(clippy::missing_const_for_thread_local)] // loom's macro takes no `const`.
+    static WORKING: Cell<usize> = Cell::new(0);
+}
+
+/// Whether this thread is in a callback of some tiers' own work: a `Reclaim`, a policy, a waker or
+/// a log subscriber. What it waits for there may be the very work that called it.
+pub(crate) fn is_in_callback() -> bool {
+    WORKING.try_with(Cell::get).is_ok_and(|depth| depth > 0)
+}
+
+struct Shared {
+    planner: Planner,
+    /// The workers that have been started for it, and those of them that are inside a job.
+    workers: usize,
+    busy_workers: usize,
+    is_checking_fences: bool,
+    timer: Option<(Instant, Option<Timer>)>,
+    is_stopping: bool,
+}
+
+pub(crate) struct Engine {
+    shared: Mutex<Shared>,
+    pub(crate) backends: Backends,
+    this: Weak<Self>,
+    fork_stamp: ForkStamp,
+}
+
+impl Engine {
+    pub(crate) fn new(state: State, memories: Vec<TierMemory>, copier: Copier) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            shared: Mutex::new(Shared {
+                planner: Planner::new(state),
+                workers: 0,
+                busy_workers: 0,
+                is_checking_fences: false,
+                timer: None,
+                is_stopping: false,
+            }),
+            backends: Backends { memories, copier },
+            this: this.clone(),
+            fork_stamp: ForkStamp::now(),
+        })
+    }
+
+    /// Fails in a forked child, which has no workers and must leave its parent's files alone.
+    pub(crate) fn lock(&self) -> Result<Guard<'_>> {
+        if self.is_inherited() {
+            let detail = "they belong to the process from which this one was forked";
+            return Err(Error::new(ErrorKind::Unavailable, "use tiers", detail));
+        }
+        let mut guard = Guard {
+            engine: self,
+            shared: None,
+        };
+        guard.acquire();
+        Ok(guard)
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.fork_stamp.is_inherited()
+    }
+
+    #[cfg(not(all(test, loom)))]
+    fn start_worker(self: Arc<Self>, is_essential: bool) -> bool {
+        Workers::get().start(self, is_essential)
+    }
+
+    #[cfg(all(test, loom))]
+    fn start_worker(self: Arc<Self>, is_essential: bool) -> bool {
+        is_essential && crate::model::spawn(|| self.run()).is_ok()
+    }
+
+    fn work(&self) {
+        let Ok(mut guard) = self.lock() else {
+            return;
+        };
+        guard.advance();
+        while let Some(job) = guard.next_job(|_, _| true) {
+            guard.shared().busy_workers += 1;
+            let outcome = guard.execute(job);
+            guard.shared().busy_workers -= 1;
+            guard.finish(outcome);
+            guard.advance();
+        }
+        guard.shared().workers -= 1;
+    }
+}
+
+impl Task for Engine {
+    fn run(self: Arc<Self>) {
+        self.work();
+    }
+
+    /// With no thread to be had, the caller does the work.
+    fn fail(&self, _: Error) {
+        self.work();
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let shared = self
+            .shared
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner);
+        let Planner { state, jobs, .. } = &mut shared.planner;
+        let mut releases: Vec<_> = (state.tiers.iter().enumerate())
+            .map(|(index, tier)| (index, Release::of_all(&tier.map)))
+            .collect();
+        let frees = state.frees.drain(..).chain(state.stuck_frees.drain(..));
+        let mut streams: Vec<_> = frees.flat_map(|free| free.streams).collect();
+        for job in jobs.drain() {
+            streams.extend(job.streams);
+            if let Work::Release { tier, release } = job.work {
+                releases.insert(0, (tier, release));
+            }
+        }
+        for tier in &mut state.tiers {
+            streams.extend(
+                tier.replicas
+                    .iter_mut()
+                    .flat_map(|(_, it)| it.streams.take()),
+            );
+        }
+        if !wait_for_streams(&streams) {
+            // The memory may still be in use, so it and its backends must stay.
+            return std::mem::forget(std::mem::take(&mut self.backends.memories));
+        }
+        for (tier, release) in releases {
+            // SAFETY: every pin and every running job holds the engine, and the streams have
+            // finished. The maps are not used again.
+            unsafe { self.backends.memories[tier].release(&release) };
+        }
+    }
+}
+
+/// Wakes an engine, because a fence has stopped or a waiter's time has come.
+struct Alarm {
+    engine: Weak<Engine>,
+    is_timer: bool,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        let Some(engine) = self.engine.upgrade() else {
+            return;
+        };
+        match engine.lock() {
+            Ok(mut guard) if self.is_timer => {
+                guard.shared().timer = None;
+                guard.ring();
+            }
+            Ok(mut guard) => guard.jobs.has_fences_to_check = true,
+            Err(_) => {}
+        }
+    }
+}
+
+pub(crate) struct Guard<'a> {
+    engine: &'a Engine,
+    shared: Option<MutexGuard<'a, Shared>>,
+}
+
+impl Guard<'_> {
+    fn shared(&mut self) -> &mut Shared {
+        self.shared.as_mut().expect("the lock is held")
+    }
+
+    fn acquire(&mut self) {
+        let shared = self.engine.shared.lock();
+        self.shared = Some(shared.unwrap_or_else(PoisonError::into_inner));
+    }
+
+    /// Releases the lock, and starts a worker if a job has none. That worker starts the next.
+    fn release(&mut self) {
+        let shared = self.shared();
+        let ready = shared.planner.jobs.ready_count();
+        let wants_worker =
+            ready > 0 && shared.workers == shared.busy_workers && !shared.is_stopping;
+        // Other tiers may have all the usual threads for long, and a growth may wait for a spill.
+        let growing = || {
+            shared
+                .planner
+                .state
+                .tiers
+                .iter()
+                .filter(|it| it.is_growing)
+                .count()
+        };
+        let is_essential = wants_worker && shared.workers <= growing();
+        shared.workers += usize::from(wants_worker);
+        self.shared = None;
+        if wants_worker
+            && let Some(engine) = self.engine.this.upgrade()
+            && !engine.start_worker(is_essential)
+        {
+            self.acquire();
+            let shared = self.shared();
+            shared.workers -= 1;
+            // Others counted on this worker meanwhile, and the rest may have ended.
+            if shared.workers
+                <= shared
+                    .planner
+                    .state
+                    .tiers
+                    .iter()
+                    .filter(|it| it.is_growing)
+                    .count()
+            {
+                return self.release();
+            }
+            self.shared = None;
+        }
+    }
+
+    pub(super) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.release();
+        let _ = WORKING.try_with(|depth| depth.set(depth.get() + 1));
+        let result = work();
+        let _ = WORKING.try_with(|depth| depth.set(depth.get() - 1));
+        self.acquire();
+        result
+    }
+
+    /// Makes every decision, and does the short work that needs the lock released. When it returns,
+    /// nothing has changed since the last decision.
+    pub(super) fn advance(&mut self) {
+        loop {
+            self.shared().planner.advance();
+            let mut tiers = self.state.tiers.iter_mut().enumerate();
+            if let Some(mut call) = tiers.find_map(|(at, tier)| tier.victims.start_policy_call(at))
+            {
+                self.unlocked(|| call.run());
+                self.state.tiers[call.tier].victims.end_policy_call(call);
+                self.state.changed = true;
+            } else if let Some(wakers) = self.take_woken() {
+                let wake = |waker: Waker| _ = catch_panic(|| Ok(waker.wake()));
+                self.unlocked(|| wakers.into_iter().for_each(wake));
+            } else if self.jobs.has_fences_to_check && !self.shared().is_checking_fences {
+                self.check_fences();
+            } else if let Some(time) = self.alarm()
+                && (self.shared().timer.as_ref()).is_none_or(|&(set, _)| time < set)
+            {
+                let (old, alarm) = (self.shared().timer.replace((time, None)), self.waker(true));
+                let timer = self.unlocked(|| {
+                    drop(old);
+                    Workers::get().wake_at(time.into(), alarm)
+                });
+                if let Some((_, slot)) = self.shared().timer.as_mut().filter(|it| it.0 == time) {
+                    *slot = timer;
+                }
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn waker(&self, is_timer: bool) -> Waker {
+        let engine = self.engine.this.clone();
+        Arc::new(Alarm { engine, is_timer }).into()
+    }
+
+    /// Records fences for new jobs that wait for streams, and passes on those that need wait no more.
+    fn check_fences(&mut self) {
+        (
+            self.jobs.has_fences_to_check,
+            self.shared().is_checking_fences,
+        ) = (false, true);
+        let (mut fenced, waker) = (std::mem::take(&mut self.jobs.fenced), self.waker(false));
+        let poll = |job: &mut Job| poll_fences(job, &mut Context::from_waker(&waker));
+        let polls: Vec<_> = self.unlocked(|| fenced.iter_mut().map(poll).collect());
+        self.shared().is_checking_fences = false;
+        let Planner { state, jobs, .. } = &mut **self;
+        for (job, poll) in fenced.into_iter().zip(polls) {
+            match poll {
+                Poll::Pending => jobs.fenced.push(job),
+                Poll::Ready(Ok(())) if !matches!(job.work, Work::Free(_)) => jobs.make_ready(job),
+                Poll::Ready(outcome) => jobs.finish(state, job, false, outcome),
+            }
+        }
+    }
+
+    /// A ready job that `suits` this thread.
+    pub(super) fn next_job(&mut self, suits: impl Fn(&Job, &State) -> bool) -> Option<Job> {
+        let shared = self.shared();
+        let Planner { state, jobs, .. } = &mut shared.planner;
+        jobs.take(|job| !shared.is_stopping && suits(job, state))
+    }
+
+    pub(super) fn execute(&mut self, mut job: Job) -> (Job, Result<()>) {
+        let backends = &self.engine.backends;
+        // SAFETY: a job comes only from this engine's ready queue, and is consumed.
+        let outcome = self.unlocked(|| unsafe { execute(backends, &mut job.work) });
+        (job, outcome)
+    }
+
+    pub(super) fn finish(&mut self, (job, outcome): (Job, Result<()>)) {
+        let Planner { state, jobs, .. } = &mut **self;
+        jobs.finish(state, job, true, outcome);
+    }
+
+    /// No more jobs start, and whoever is watching is woken.
+    pub(crate) fn stop(&mut self) {
+        self.shared().is_stopping = true;
+        self.state.changed = true;
+    }
+
+    pub(super) fn is_stopping(&mut self) -> bool {
+        self.shared().is_stopping
+    }
+}
+
+/// Once the job's streams have stopped using its memory, they are dropped.
+fn poll_fences(job: &mut Job, context: &mut Context<'_>) -> Poll<Result<()>> {
+    if job.fences.is_none() {
+        let fences = record_all(&job.streams)?;
+        job.fences = Some(Operation::start((), |()| Fence::all(fences)));
+    }
+    let fences = job.fences.as_mut().expect("they have been recorded");
+    let outcome = std::task::ready!(Pin::new(fences).poll(context));
+    job.fences = None;
+    match outcome {
+        // Work that has failed may have left a buffer half written, but frees its memory.
+        Err(failed) => {
+            let error = failed.error().clone();
+            if failed.into_buffers().is_none() || !matches!(job.work, Work::Free(_)) {
+                return Poll::Ready(Err(error));
+            }
+        }
+        Ok(()) => {}
+    }
+    job.streams.clear();
+    Poll::Ready(Ok(()))
+}
+
+impl Deref for Guard<'_> {
+    type Target = Planner;
+
+    fn deref(&self) -> &Planner {
+        &self.shared.as_ref().expect("the lock is held").planner
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    fn deref_mut(&mut self) -> &mut Planner {
+        &mut self.shared().planner
+    }
+}
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        if self.shared.is_some() {
+            self.advance();
+            self.release();
+        }
+    }
+}
