@@ -56,7 +56,21 @@ fn a_frozen_block_thaws_only_when_it_has_one_view() {
     assert_eq!(tail.as_bytes().unwrap(), [3, 4]);
     assert!(tail.slice(1, 2).is_err() && tail.slice(usize::MAX, 2).is_err());
     drop(whole.thaw().unwrap_err());
-    assert_eq!(tail.thaw().unwrap().size(), 4);
+    assert_eq!(tail.thaw().unwrap().as_bytes().unwrap(), [3, 4]);
+}
+
+#[test]
+fn a_slice_thaws_to_its_own_bytes_and_no_more() {
+    let (memory, faults) = counted();
+    for (offset, size) in [(0, 8), (0, 4), (2, 3), (5, 3), (8, 0)] {
+        let whole = memory.alloc(8).unwrap().freeze();
+        let (start, slice) = (whole.addr(), whole.slice(offset, size).unwrap());
+        drop(whole);
+        let block = slice.thaw().unwrap();
+        assert_eq!((block.addr(), block.size()), (start + offset, size));
+        assert_eq!(faults.held_bytes(), 8);
+    }
+    assert!(faults.is_clean());
 }
 
 #[test]

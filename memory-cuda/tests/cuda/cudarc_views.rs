@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result};
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{CudaGraph, CudaContext, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
 use memory_cuda::{CudaBackend, CudarcStream, prelude::*};
 use sim_harness::Machine;
@@ -167,5 +168,66 @@ fn g5_dropping_the_last_hold_on_cudarcs_objects_leaves_the_threads_context_alone
         let other = CudaContext::new(1).unwrap();
         drop((block, lent));
         assert_eq!(result::ctx::get_current().unwrap(), Some(other.cu_ctx()));
+    });
+}
+
+#[test]
+fn a_read_by_another_devices_stream_is_waited_for() {
+    type Next = fn(&CudarcStream, Block);
+    let nexts: [Next; 3] = [
+        |_, block| drop(block),
+        |_, mut block| block.fill_bytes(0).unwrap(),
+        |both, mut block| {
+            let gpu = memory_cuda::open(0).unwrap();
+            gpu.fill_on(both.stream(), &mut block, 0).unwrap();
+        },
+    ];
+    for next in nexts {
+        Machine::new().run(|_| {
+            let (_, both, block) = stream_and_block(CudaBackend::device);
+            let far = CudaContext::new(1).unwrap().new_stream().unwrap();
+            let copied = far.clone_dtod(&both.view::<u32>(&block).unwrap()).unwrap();
+            next(&both, block);
+            assert_eq!(far.clone_dtoh(&copied).unwrap(), [1, 2, 3, 4]);
+        });
+    }
+}
+
+#[test]
+fn a_write_through_the_same_view_waits_for_another_devices_read() {
+    Machine::new().run(|_| {
+        let (theirs, both, mut block) = stream_and_block(CudaBackend::device);
+        let far = CudaContext::new(1).unwrap().new_stream().unwrap();
+        let mut view = both.view_mut::<u32>(&mut block).unwrap();
+        let copied = far.clone_dtod(&view).unwrap();
+        theirs.memset_zeros(&mut view).unwrap();
+        theirs.synchronize().unwrap();
+        assert_eq!(far.clone_dtoh(&copied).unwrap(), [1, 2, 3, 4]);
+    });
+}
+
+fn begin_capture(stream: &CudaStream) {
+    let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+    stream.begin_capture(mode).unwrap();
+}
+
+fn end_capture(stream: &Arc<CudaStream>) -> Option<CudaGraph> {
+    // A refusal is also left in cudarc's context, for the next call to report.
+    let _ = stream.context().check_err();
+    stream.end_capture(CUgraphInstantiate_flags(0)).ok().flatten()
+}
+
+#[test]
+fn cudarc_cannot_copy_a_view_into_a_graph_that_has_no_scope() {
+    Machine::new().run(|sim| {
+        let (theirs, both, mut block) = stream_and_block(CudaBackend::device);
+        // The view is older than the capture.
+        let mut view = both.view_mut::<u32>(&mut block).unwrap();
+        begin_capture(&theirs);
+        assert!(theirs.memset_zeros(&mut view).is_err());
+        end_capture(&theirs).unwrap().launch().unwrap();
+        assert_eq!(contents(&block), [1, 2, 3, 4]);
+        // The refusal takes the form of a null pointer.
+        assert!(sim.take_violations().iter().all(|it| it.contains("0x0")));
     });
 }

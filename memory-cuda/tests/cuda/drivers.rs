@@ -73,6 +73,49 @@ fn a_batch_is_one_call_in_whichever_form_the_driver_has() {
     }
 }
 
+/// Copies `count` separate bytes to a device in one batch, and checks them.
+fn copy_bytes_one_by_one(count: usize) {
+    let bytes: Vec<u8> = (0..count).map(|at| (at % 251) as u8).collect();
+    let mut source = Memory::new(CudaBackend::pinned(0).unwrap()).alloc(count).unwrap();
+    source.write_at(0, &bytes).unwrap();
+    let mut rest = Memory::new(CudaBackend::device(0).unwrap()).alloc(count).unwrap();
+    let mut pairs = Vec::new();
+    for at in 0..count {
+        let byte;
+        (byte, rest) = rest.split_at(1).unwrap();
+        pairs.push((source.part(at, 1).unwrap(), byte));
+    }
+    copy_batch(&mut pairs).unwrap();
+    let pieces = pairs.into_iter().map(|(_, byte)| byte);
+    let whole = pieces.reduce(|front, next| front.join(next).unwrap());
+    let mut found = vec![0u8; count];
+    whole.unwrap().read_at(0, &mut found).unwrap();
+    assert!(found == bytes);
+}
+
+#[test]
+fn a_batch_that_would_crash_the_driver_is_split() {
+    Machine::new().cuda_version(13, 0).run(|sim| {
+        copy_bytes_one_by_one(51_828);
+        assert_eq!(sim.calls_to("MemcpyBatch"), 51);
+    });
+}
+
+#[test]
+fn the_environment_bounds_batches_or_turns_them_off() {
+    for (most, batches) in [(4, 3), (1, 0), (0, 0)] {
+        Machine::new().env("MEMORY_CUDA_MAX_BATCH", most).run(|sim| {
+            copy_bytes_one_by_one(10);
+            assert_eq!(sim.calls_to("MemcpyBatch"), batches);
+        });
+    }
+    Machine::new().env("MEMORY_CUDA_MAX_BATCH", "few").run(|_| {
+        let error = CudaBackend::device(0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(error.to_string().contains("MEMORY_CUDA_MAX_BATCH"), "{error}");
+    });
+}
+
 #[test]
 fn pinned_memory_stays_out_of_a_batch_where_the_device_has_another_address_for_it() {
     Machine::new().without_host_pointers().run(|sim| {

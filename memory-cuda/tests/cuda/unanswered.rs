@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use memory_core::Progress;
 use memory_cuda::{CudaBackend, open, prelude::*};
-use sim_harness::Machine;
+use sim_harness::{Machine, Sim};
+use tracing::{Event, Metadata, Subscriber, span};
 
 fn without(symbols: &[&str]) -> Machine {
     let machine = Machine::new().allow_leaks();
@@ -67,4 +68,41 @@ fn the_drivers_pool_gives_an_error_for_memory_that_it_cannot_confirm() {
         // A free on the same stream is in order, whatever became of the allocation.
         assert_eq!(sim.calls_to("MemFreeAsync"), 1);
     });
+}
+
+/// Panics at every message, and lets the driver answer again from then on.
+struct Panicking;
+
+impl Subscriber for Panicking {
+    fn event(&self, _: &Event<'_>) {
+        Sim::attach().unwrap().fail_call(0);
+        panic!("the subscriber panics");
+    }
+
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn a_subscriber_that_panics_does_not_cut_short_the_wait_for_lent_memory() {
+    type Work = fn(&mut Block, &Block) -> Result<(), Error>;
+    let works: [Work; 2] = [|to, from| copy(from, to), |to, _| to.fill_bytes(1)];
+    for work in works {
+        Machine::new().run(|sim| {
+            let (mut device, pinned) = (block(CudaBackend::device), block(CudaBackend::pinned));
+            sim.fail_calls_to("Synchronize");
+            let outcome = tracing::subscriber::with_default(Panicking, || work(&mut device, &pinned));
+            assert_eq!((outcome.unwrap_err().kind(), sim.pending()), (ErrorKind::Device, 0));
+        });
+    }
 }

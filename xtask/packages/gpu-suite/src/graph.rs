@@ -4,6 +4,7 @@
 use std::ffi::c_int;
 
 use memory_core::Stream;
+use sim_harness::Sim;
 
 use crate::{CU_EVENT_DISABLE_TIMING, CU_STREAM_CAPTURE_MODE_GLOBAL, Vendor, made, ok};
 
@@ -34,6 +35,15 @@ impl Capture {
         let stream = raw(vendor, origin);
         // SAFETY: the stream is alive.
         ok(unsafe { vendor.cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_GLOBAL) });
+        let origin = origin.clone();
+        Self { vendor, origin }
+    }
+
+    /// A capture that the simulated driver starts just before the next call whose name contains
+    /// `pattern`, as another thread might.
+    pub fn begin_before(vendor: Vendor, origin: &Stream, sim: &Sim, pattern: &str) -> Self {
+        vendor.make_current(0);
+        sim.begin_capture_before(&vendor.to_string(), pattern, raw(vendor, origin));
         let origin = origin.clone();
         Self { vendor, origin }
     }

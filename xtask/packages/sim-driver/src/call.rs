@@ -9,7 +9,7 @@ use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, OnceLock};
 
 use crate::cards::Vendor;
 use crate::error::{Error, Result};
-use crate::model::{Clock, Driver};
+use crate::model::{CaptureMode, Clock, Driver};
 use crate::pose::POSE;
 use crate::report::{self, refuse};
 use crate::{control, os};
@@ -125,6 +125,9 @@ fn admit(vendor: Vendor, name: &'static str) -> Result<Call> {
     control::count(name)?;
     let mut call = Call::lock(vendor);
     call.run_at_random();
+    if let Some((_, stream)) = (call.capture_before).take_if(|(part, _)| name.contains(&**part)) {
+        call.begin_capture(stream, CaptureMode::Relaxed)?;
+    }
     Ok(call)
 }
 

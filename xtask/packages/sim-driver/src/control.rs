@@ -94,6 +94,10 @@ fn total(ask: impl FnMut(&mut Driver) -> usize) -> String {
     each_driver(ask).iter().sum::<usize>().to_string()
 }
 
+fn vendor_named(name: &str) -> Vendor {
+    if name == "cuda" { Vendor::Nvidia } else { Vendor::Amd }
+}
+
 fn answer(request: &str) -> Option<String> {
     let words: Vec<&str> = request.split(' ').collect();
     Some(match words[..] {
@@ -126,6 +130,11 @@ fn answer(request: &str) -> Option<String> {
             each_driver(|driver| driver.patience = polls);
             String::new()
         }
+        ["capture-before", vendor, pattern, stream] => {
+            let trigger = (pattern.to_owned(), stream.parse().ok()?);
+            Call::lock(vendor_named(vendor)).capture_before = Some(trigger);
+            String::new()
+        }
         ["live-memory"] => each_driver(|driver| driver.live_memory())
             .concat()
             .join("\n"),
@@ -133,12 +142,7 @@ fn answer(request: &str) -> Option<String> {
         ["pending"] => total(|driver| driver.pending()),
         ["pinned"] => total(|driver| driver.pinned_bytes()),
         ["used", vendor, ordinal] => {
-            let vendor = if vendor == "cuda" {
-                Vendor::Nvidia
-            } else {
-                Vendor::Amd
-            };
-            Call::lock(vendor)
+            Call::lock(vendor_named(vendor))
                 .device(ordinal.parse().ok()?)
                 .ok()?
                 .used

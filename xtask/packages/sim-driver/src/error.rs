@@ -9,6 +9,12 @@ macro_rules! errors {
         #[derive(Clone, Copy, Debug, PartialEq)]
         pub(crate) enum Error { $($variant = $code,)* }
 
+        impl Error {
+            pub(crate) fn from_code(code: i32) -> Option<Self> {
+                [$(Self::$variant),*].into_iter().find(|&error| error as i32 == code)
+            }
+        }
+
         /// CUDA's name, HIP's name and the description of a code, as C strings.
         pub(crate) fn describe(code: i32) -> Option<[*const c_char; 3]> {
             let texts = match code {
@@ -38,6 +44,7 @@ errors! {
     InvalidContext = 201, CUDA_ERROR_INVALID_CONTEXT, hipErrorInvalidContext, "invalid device context";
     MapFailed = 205, CUDA_ERROR_MAP_FAILED, hipErrorMapFailed, "mapping failed";
     PeerUnsupported = 217, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, hipErrorPeerAccessUnsupported, "peer access is not supported";
+    Nvlink = 220, CUDA_ERROR_NVLINK_UNCORRECTABLE, none, "uncorrectable NVLink error";
     InvalidHandle = 400, CUDA_ERROR_INVALID_HANDLE, hipErrorInvalidHandle, "invalid resource handle";
     IllegalState = 401, CUDA_ERROR_ILLEGAL_STATE, hipErrorIllegalState, "not possible in the present state";
     NotFound = 500, CUDA_ERROR_NOT_FOUND, hipErrorNotFound, "named symbol not found";
@@ -58,6 +65,7 @@ errors! {
     CaptureImplicit = 906, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, hipErrorStreamCaptureImplicit, "the legacy stream would depend on a capture";
     CapturedEvent = 907, CUDA_ERROR_CAPTURED_EVENT, hipErrorCapturedEvent, "the event was recorded in a capture";
     CaptureWrongThread = 908, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, hipErrorStreamCaptureWrongThread, "the capture began on another thread";
+    ExternalDevice = 911, CUDA_ERROR_EXTERNAL_DEVICE, none, "an external device has failed";
     Unknown = 999, CUDA_ERROR_UNKNOWN, hipErrorUnknown, "unknown error";
 }
 

@@ -1,7 +1,7 @@
 //! The few calls into libc, and raw access to the caller's memory.
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, c_char, c_int, c_long, c_uint};
+use std::ffi::{CStr, CString, c_char, c_int, c_long, c_uint};
 use std::fs::File;
 use std::os::fd::FromRawFd;
 use std::ptr;
@@ -19,6 +19,7 @@ unsafe extern "C" {
     fn mmap(at: usize, len: usize, prot: c_int, flags: c_int, fd: c_int, offset: c_long) -> usize;
     fn munmap(at: usize, len: usize) -> c_int;
     fn memfd_create(name: *const c_char, flags: c_uint) -> c_int;
+    fn dladdr(address: usize, info: *mut [*const c_char; 4]) -> c_int;
     safe fn msync(at: usize, len: usize, flags: c_int) -> c_int;
     safe fn getpagesize() -> c_int;
     pub(crate) safe fn atexit(handler: extern "C" fn()) -> c_int;
@@ -26,6 +27,18 @@ unsafe extern "C" {
 
 pub(crate) fn page_size() -> usize {
     getpagesize() as usize
+}
+
+/// The path by which this copy of the library was loaded.
+pub(crate) fn library_path() -> String {
+    let mut info = [ptr::null(); 4];
+    // SAFETY: `Dl_info` is four pointers, of which the first is a terminated path on success.
+    unsafe {
+        if dladdr(library_path as fn() -> String as usize, &raw mut info) == 0 {
+            return String::new();
+        }
+        CStr::from_ptr(info[0]).to_string_lossy().into_owned()
+    }
 }
 
 /// Whether the process has all of the range mapped.

@@ -4,6 +4,9 @@ use std::env;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
+use crate::error::Error;
+use crate::os;
+
 pub(crate) static POSE: LazyLock<Pose> = LazyLock::new(|| Pose {
     nvidia: setting("NVIDIA").unwrap_or(2),
     amd: setting("AMD").unwrap_or(2),
@@ -18,7 +21,9 @@ pub(crate) static POSE: LazyLock<Pose> = LazyLock::new(|| Pose {
     peer_access: setting("PEER_ACCESS").unwrap_or(true),
     host_pointers: setting("HOST_POINTERS").unwrap_or(true),
     unified: setting("UNIFIED").unwrap_or(false),
-    stub: setting("STUB").unwrap_or(false),
+    stub: setting("STUB").unwrap_or(false)
+        || setting::<String>("STUB_NAME").is_some_and(|name| os::library_path().ends_with(&name)),
+    fault: (setting("FAULT_CODE").and_then(Error::from_code)).unwrap_or(Error::LaunchFailed),
     seed: setting("SEED"),
 });
 
@@ -37,8 +42,17 @@ pub(crate) struct Pose {
     pub(crate) host_pointers: bool,
     pub(crate) unified: bool,
     pub(crate) stub: bool,
+    /// What a context answers once a kernel has faulted in it.
+    pub(crate) fault: Error,
     /// Runs queued work at random moments instead of as late as possible.
     pub(crate) seed: Option<u64>,
+}
+
+impl Pose {
+    /// The major and the minor part of the HIP version.
+    pub(crate) fn hip_release(&self) -> (i32, i32) {
+        (self.hip_version / 10_000_000, self.hip_version / 100_000 % 100)
+    }
 }
 
 pub(crate) fn setting<T: FromStr>(name: &str) -> Option<T> {

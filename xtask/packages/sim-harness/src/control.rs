@@ -129,6 +129,12 @@ impl Sim {
         self.ask("shut-down");
     }
 
+    /// Starts capturing `stream` just before the next call whose name contains `pattern`, as
+    /// another thread might. `vendor` is `cuda` or `rocm`.
+    pub fn begin_capture_before(&self, vendor: &str, pattern: &str, stream: usize) {
+        self.ask(&format!("capture-before {vendor} {pattern} {stream}"));
+    }
+
     /// How many queries answer "not ready" before one lets the work run; 2 at first.
     pub fn set_patience(&self, queries: u64) {
         self.ask(&format!("patience {queries}"));

@@ -95,7 +95,10 @@ impl Machine {
             .chain(majors)
         {
             let path = installation.folder.join(name);
-            if present && !self.no_drivers {
+            if self.stub_name.is_some_and(|stub| path.ends_with(stub)) {
+                // A file of its own is a library of its own.
+                fs::copy(&driver, path)?;
+            } else if present && !self.no_drivers {
                 // The loader sees that all the names are one file, so they share one state.
                 symlink(&driver, path)?;
             } else {

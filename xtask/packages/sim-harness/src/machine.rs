@@ -24,6 +24,7 @@ pub struct Machine {
     pub(crate) variables: BTreeMap<String, String>,
     pub(crate) hidden: Vec<String>,
     pub(crate) hip_major: Option<u32>,
+    pub(crate) stub_name: Option<&'static str>,
     pub(crate) no_drivers: bool,
     pub(crate) allow_leaks: bool,
 }
@@ -134,6 +135,17 @@ impl Machine {
     /// NVIDIA's link-time stub in place of a driver.
     pub fn stub(self) -> Self {
         self.set("STUB", true)
+    }
+
+    /// NVIDIA's stub under one of the driver's two names, and the driver under the other.
+    pub fn stub_named(mut self, name: &'static str) -> Self {
+        self.stub_name = Some(name);
+        self.set("STUB_NAME", name)
+    }
+
+    /// Makes a context answer `code` once a kernel has faulted in it, in place of 719.
+    pub fn fault_code(self, code: i32) -> Self {
+        self.set("FAULT_CODE", code)
     }
 
     /// Runs queued work at seeded random moments instead of as late as possible.

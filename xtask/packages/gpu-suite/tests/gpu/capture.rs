@@ -41,13 +41,13 @@ pub(crate) fn launch(graph: &Graph, stream: &Stream) {
 }
 
 /// Every block of 1 MiB that the pool still has, filled with a byte that no graph writes.
-fn take_the_rest(pool: &Memory<Pool>) -> Result<Vec<Block>> {
+pub(crate) fn take_the_rest(pool: &Memory<Pool>) -> Result<Vec<Block>> {
     let mut rest: Vec<_> = iter::from_fn(|| pool.alloc(MIB).ok()).collect();
     rest.iter_mut().try_for_each(|it| it.fill_bytes(0xee))?;
     Ok(rest)
 }
 
-fn assert_untouched(rest: &[Block]) -> Result<()> {
+pub(crate) fn assert_untouched(rest: &[Block]) -> Result<()> {
     rest.iter()
         .try_for_each(|it| assert_holds(it, &[0xee; MIB]))
 }

@@ -5,15 +5,21 @@ use gpu_suite::{Class, Kernel, Vendor};
 use memory_core::Result;
 use memory_core::prelude::*;
 
-use crate::case::{Case, LATE, RANDOM, case};
+use crate::case::{Case, LATE, Pose, RANDOM, case};
 use crate::lifecycle::in_a_process_that_leaks;
 use crate::rig::{MIB, PATIENCE, Rig, assert_holds, on_stream, pattern, patterned};
+
+const NVLINK: Pose = Pose("error_220", |machine| machine.fault_code(220));
+const EXTERNAL_DEVICE: Pose = Pose("error_911", |machine| machine.fault_code(911));
 
 pub(crate) fn cases() -> Vec<Case> {
     let fault = case!(after_a_kernel_faults_everything_fails_and_nothing_hangs);
     vec![
         case!(a_kernel_works_on_pooled_pinned_and_unified_memory).only_for(Vendor::Cuda),
-        fault.only_for(Vendor::Cuda),
+        fault.only_for(Vendor::Cuda).on(&[LATE, RANDOM, NVLINK, EXTERNAL_DEVICE]),
+        case!(a_blocking_copy_that_meets_a_dead_context_is_an_error)
+            .only_for(Vendor::Cuda)
+            .only_on(&[LATE, NVLINK, EXTERNAL_DEVICE]),
         // A real AMD device would need a kernel compiled for its architecture.
         fault.only_for(Vendor::Rocm).only_on(&[LATE, RANDOM]),
     ]
@@ -78,4 +84,19 @@ fn fault_a_kernel(rig: &Rig) -> Result<()> {
     drop((idle, bare));
     pool.trim();
     Ok(())
+}
+
+fn a_blocking_copy_that_meets_a_dead_context_is_an_error(rig: &Rig) -> Result<()> {
+    in_a_process_that_leaks(rig, || {
+        let (gpu, device) = (rig.gpu()?, rig.memory(Class::Device)?);
+        let (stream, other) = (gpu.create_stream()?, gpu.create_stream()?);
+        let source = on_stream(&device, &stream, MIB)?;
+        let mut target = on_stream(&rig.memory(Class::Pinned)?, &other, MIB)?;
+        // SAFETY: this kernel touches no memory.
+        unsafe { Kernel::load(rig.vendor, c"fault").launch(rig.raw(&stream)?, 0, 1) };
+        let error = copy(&source, &mut target).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Device, "{error}");
+        assert!(source.read_at(0, &mut [0u8; 8]).is_err());
+        Ok(())
+    })
 }

@@ -4,8 +4,8 @@
 use std::sync::Mutex;
 
 use gpu_suite::{Class, Vendor};
-use memory_core::Result;
 use memory_core::prelude::*;
+use memory_core::{Operation, Result};
 use memory_host::HostBackend;
 use memory_pool::Tiers;
 use sim_harness::Machine;
@@ -15,6 +15,8 @@ use crate::rig::{MIB, PATIENCE, Rig, assert_holds, disk, on_stream, pattern, pat
 
 const NO_DEVICES: Pose = Pose("no_devices", |machine| machine.nvidia(0).amd(0));
 const STUB: Pose = Pose("stub", Machine::stub);
+const STUB_FOR_LINKING: Pose = Pose("stub_so", |machine| machine.stub_named("libcuda.so"));
+const STUB_FOR_RUNNING: Pose = Pose("stub_so_1", |machine| machine.stub_named("libcuda.so.1"));
 const WITHOUT_SYMBOLS: Pose = Pose("without_symbols", |machine| {
     let symbols = [
         "cuMemAllocManaged",
@@ -32,6 +34,11 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(g1_the_stub_library_is_named)
             .only_on(&[STUB])
             .only_for(Vendor::Cuda),
+        case!(the_stub_does_not_hide_a_driver)
+            .only_on(&[STUB_FOR_LINKING, STUB_FOR_RUNNING])
+            .only_for(Vendor::Cuda),
+        case!(an_exit_handler_does_not_get_a_running_operations_buffers).only_on(&[LATE]),
+        case!(a_blocking_copy_that_a_driver_refuses_as_it_shuts_down_is_an_error).only_on(&[LATE]),
         case!(g1_a_missing_symbol_is_named_and_the_rest_works).only_on(&[WITHOUT_SYMBOLS]),
         case!(g1_an_unknown_ordinal_is_named).on(&[LATE]),
         case!(g4_a_static_pool_is_dropped_after_the_driver_has_gone).on(&[LATE]),
@@ -76,6 +83,10 @@ fn g1_a_missing_device_is_named(rig: &Rig) -> Result<()> {
 fn g1_the_stub_library_is_named(rig: &Rig) -> Result<()> {
     assert_unavailable(rig, "stub")?;
     Vendor::Rocm.memory(Class::Device, 0)?.alloc(MIB).map(drop)
+}
+
+fn the_stub_does_not_hide_a_driver(rig: &Rig) -> Result<()> {
+    assert_holds(&patterned(&rig.memory(Class::Device)?, 1, 64)?, &pattern(1, 64))
 }
 
 fn g1_a_missing_symbol_is_named_and_the_rest_works(rig: &Rig) -> Result<()> {
@@ -149,6 +160,37 @@ fn g4_a_static_pool_is_dropped_after_the_driver_has_gone(rig: &Rig) -> Result<()
         // SAFETY: the handler may run at exit. Being older than the driver's, it runs after them.
         unsafe { libc::atexit(drop_static) };
         *KEPT.lock().expect("no panic") = Some(belongings(rig)?);
+        Ok(())
+    })
+}
+
+fn an_exit_handler_does_not_get_a_running_operations_buffers(rig: &Rig) -> Result<()> {
+    static RUNNING: Mutex<Option<Operation<(Block, Block)>>> = Mutex::new(None);
+    extern "C" fn wait_for_it() {
+        let download = RUNNING.lock().expect("no panic").take();
+        let outcome = download.expect("the case started it").wait(Deadline::NEVER);
+        let failed = outcome.unwrap_err();
+        assert_eq!(failed.error().kind(), ErrorKind::Unavailable);
+        assert!(failed.into_buffers().is_none());
+    }
+    in_a_process_that_leaks(rig, || {
+        // SAFETY: the handler may run at exit. Being older than the library's, it runs after them.
+        unsafe { libc::atexit(wait_for_it) };
+        let source = rig.memory(Class::Device)?.alloc(MIB)?;
+        let download = start_copy(source, rig.memory(Class::Pinned)?.alloc(MIB)?);
+        assert!(rig.sim().pending() > 0);
+        *RUNNING.lock().expect("no panic") = Some(download);
+        Ok(())
+    })
+}
+
+fn a_blocking_copy_that_a_driver_refuses_as_it_shuts_down_is_an_error(rig: &Rig) -> Result<()> {
+    in_a_process_that_leaks(rig, || {
+        let mut block = patterned(&rig.memory(Class::Device)?, 1, MIB)?;
+        rig.sim().shut_down();
+        // Nothing was queued, so there is nothing to hold the borrowed memory for.
+        assert_eq!(block.fill_bytes(0).unwrap_err().kind(), ErrorKind::Unavailable);
+        assert!(block.read_at(0, &mut [0u8; 8]).is_err());
         Ok(())
     })
 }

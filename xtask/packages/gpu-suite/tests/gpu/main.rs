@@ -6,6 +6,8 @@ mod binaries;
 mod blocks;
 mod capacity;
 mod capture;
+mod capture_races;
+mod captured_memory;
 mod case;
 mod contexts;
 mod copies;
@@ -15,6 +17,7 @@ mod events;
 mod faults;
 mod foreign_memory;
 mod hints;
+mod hip_pages;
 mod kernels;
 mod lifecycle;
 mod mem_types;
@@ -55,6 +58,8 @@ fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
         ("blocks", blocks::cases()),
         ("capacity", capacity::cases()),
         ("capture", capture::cases()),
+        ("capture_races", capture_races::cases()),
+        ("captured_memory", captured_memory::cases()),
         ("contexts", contexts::cases()),
         ("copies", copies::cases()),
         ("descriptors", descriptors::cases()),
@@ -63,6 +68,7 @@ fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
         ("faults", faults::cases()),
         ("foreign_memory", foreign_memory::cases()),
         ("hints", hints::cases()),
+        ("hip_pages", hip_pages::cases()),
         ("kernels", kernels::cases()),
         ("lifecycle", lifecycle::cases()),
         ("mem_types", mem_types::cases()),

@@ -5,6 +5,7 @@ use super::{Clock, Driver, Handle};
 use crate::call::Call;
 use crate::cards::Vendor;
 use crate::error::{Error, Result};
+use crate::pose::POSE;
 use crate::report::{refuse, violation};
 
 pub(super) struct Event {
@@ -13,6 +14,8 @@ pub(super) struct Event {
     work: Option<Clock>,
     /// The capture that it was last recorded in. `work` then counts captured operations.
     capture: Option<Handle>,
+    /// The stream that it was last recorded on.
+    stream: Option<Handle>,
 }
 
 impl Driver {
@@ -24,6 +27,7 @@ impl Driver {
                 context,
                 work: None,
                 capture: None,
+                stream: None,
             },
         );
         Ok(handle)
@@ -70,9 +74,17 @@ impl Driver {
                 context,
                 work: Some(work),
                 capture,
+                stream: Some(stream),
             },
         );
         Ok(())
+    }
+
+    /// HIP judges an event by what its stream is doing now. This is the capture that the stream has
+    /// entered since the event was recorded.
+    fn later_capture(&self, event: &Event) -> Option<Handle> {
+        let stream = self.streams.get(&event.stream?)?;
+        (stream.capture).filter(|_| self.vendor == Vendor::Amd && event.capture.is_none())
     }
 
     /// An `external` wait is the one way for a capture to name work outside itself.
@@ -82,6 +94,9 @@ impl Driver {
         let Some(work) = event.work.clone() else {
             return Ok(());
         };
+        if self.later_capture(event).is_some() {
+            return Err(Error::CaptureIsolation);
+        }
         match (event.capture, self.streams[&stream].capture) {
             (Some(capture), _) => self.join_capture(capture, stream, &work),
             (None, Some(_)) if external => Ok(()),
@@ -99,7 +114,10 @@ impl Driver {
     }
 
     fn observe_event(&mut self, handle: Handle) -> Result<Clock> {
-        if let Some(capture) = self.event(handle)?.capture {
+        let event = self.event(handle)?;
+        // The fix, github.com/ROCm/rocm-systems/pull/3176, is from February 2026.
+        let later = self.later_capture(event).filter(|_| POSE.hip_release() < (7, 12));
+        if let Some(capture) = event.capture.or(later) {
             return Err(self.spoil(
                 capture,
                 Error::CapturedEvent,

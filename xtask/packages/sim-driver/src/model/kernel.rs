@@ -3,6 +3,7 @@
 
 use super::{Driver, Handle, Work};
 use crate::error::{Error, Result, require};
+use crate::pose::POSE;
 use crate::report::refuse;
 
 // A function's handle is its module's plus one of these.
@@ -44,7 +45,7 @@ impl Driver {
         ];
         let faulted = (self.top_context()).is_some_and(|context| self.faulted.contains(&context));
         if faulted && !spared.iter().any(|part| entry_point.contains(part)) {
-            return Err(Error::LaunchFailed);
+            return Err(POSE.fault);
         }
         Ok(())
     }

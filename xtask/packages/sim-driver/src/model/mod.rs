@@ -48,6 +48,8 @@ pub(crate) struct Driver {
     pub(crate) devices: Vec<Device>,
     /// How many queries find work unfinished before one lets it run.
     pub(crate) patience: u64,
+    /// A part of an entry point's name, and the stream to start capturing when that is next called.
+    pub(crate) capture_before: Option<(String, Handle)>,
     random: Option<u64>,
     last_handle: Handle,
     contexts: BTreeMap<Handle, context::Context>,
@@ -75,6 +77,7 @@ impl Driver {
             initialised: false,
             devices: Vec::new(),
             patience: 2,
+            capture_before: None,
             random: POSE.seed,
             last_handle: (vendor as usize + 1) << 56,
             contexts: BTreeMap::new(),

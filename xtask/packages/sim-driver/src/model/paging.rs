@@ -1,6 +1,7 @@
 //! Virtual memory: reserved addresses, physical memory, and the mappings between them.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 
 use super::memory::LARGE_PAGE;
 use super::store::Store;
@@ -25,6 +26,10 @@ pub(super) struct Physical {
     /// The memory lives until its handle is released and its last mapping is gone.
     released: bool,
     mappings: usize,
+    /// The reservation that keeps it alive as well, in the releases of HIP that have that fault.
+    kept_by: Option<usize>,
+    /// HIP 7.14 spends one on each handle: github.com/ROCm/rocm-systems/issues/10604.
+    _descriptor: Option<File>,
 }
 
 pub(super) struct Mapping {
@@ -44,6 +49,10 @@ fn insist(condition: bool, complaint: &str) -> Result {
 impl Driver {
     pub(crate) fn has_virtual_memory(&self) -> bool {
         POSE.virtual_memory && (self.vendor == Vendor::Nvidia || POSE.hip_version >= 50_300_000)
+    }
+
+    fn is_hip(&self, release: (i32, i32)) -> bool {
+        self.vendor == Vendor::Amd && POSE.hip_release() == release
     }
 
     pub(crate) fn granularity(&self) -> Result<usize> {
@@ -78,6 +87,12 @@ impl Driver {
             "the reservation still has mappings",
         )?;
         self.remove(start);
+        let kept = self.physicals.iter_mut().filter_map(|(&handle, memory)| {
+            memory.kept_by.take_if(|by| *by == start).map(|_| handle)
+        });
+        for handle in kept.collect::<Vec<_>>() {
+            self.collect(handle);
+        }
         Ok(())
     }
 
@@ -89,6 +104,8 @@ impl Driver {
     ) -> Result<Handle> {
         self.granular(&[len])?;
         require(len > 0 && flags == 0)?;
+        let descriptor = self.is_hip((7, 14)).then(|| os::anonymous_file("dmabuf"));
+        let descriptor = descriptor.transpose()?;
         self.charge(device, len)?;
         let handle = self.new_handle();
         let store = Store::default();
@@ -100,6 +117,8 @@ impl Driver {
                 store,
                 released: false,
                 mappings: 0,
+                kept_by: None,
+                _descriptor: descriptor,
             },
         );
         Ok(handle)
@@ -128,13 +147,17 @@ impl Driver {
         if let Physical {
             released: true,
             mappings: 0,
+            kept_by: None,
             device,
             len,
             ..
         } = self.physicals[&handle]
         {
             self.physicals.remove(&handle);
-            self.refund(device, len);
+            // HIP 6.4.0 never gives the memory back: github.com/ROCm/hip/issues/3781.
+            if !self.is_hip((6, 4)) {
+                self.refund(device, len);
+            }
         }
     }
 
@@ -158,6 +181,13 @@ impl Driver {
             reserved.is_some_and(|found| len <= found.range().end - start),
             "the range is not reserved",
         )?;
+        // HIP 6.1 tries to map the whole reservation, and does not say when that fails.
+        if self.is_hip((6, 1)) && reserved.is_some_and(|found| found.len != len) {
+            return Ok(());
+        }
+        // HIP 7.2 keeps a page until its addresses are freed:
+        // github.com/ROCm/legacy-rocm-build/issues/6021.
+        let kept_by = reserved.filter(|_| self.is_hip((7, 2))).map(|found| found.start);
         let before = self.mappings.range(..start + len).next_back();
         insist(
             before.is_none_or(|(at, mapping)| at + mapping.len <= start),
@@ -169,6 +199,7 @@ impl Driver {
             "the size is not that of the physical memory",
         )?;
         memory.mappings += 1;
+        memory.kept_by = kept_by;
         self.mappings.insert(
             start,
             Mapping {

@@ -70,6 +70,10 @@ impl Driver {
     /// The copies of a batch run in no promised order, so here the last goes first.
     pub(crate) fn copy_batch(&mut self, copies: &[Transfer], stream: Handle) -> Result {
         require(!copies.is_empty())?;
+        // The size that is known to have crashed it: github.com/vllm-project/vllm/issues/49276.
+        if self.vendor == Vendor::Nvidia && POSE.cuda_version == 13_000 && copies.len() >= 51_828 {
+            return Err(refuse(Error::Unknown, "so large a batch crashes this driver"));
+        }
         let stream = self.stream_in_context(stream)?;
         self.forbid_on_captured(stream)?;
         let mut ranges: Vec<_> = copies
