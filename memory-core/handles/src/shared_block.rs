@@ -44,9 +44,15 @@ impl SharedBlock {
         })
     }
 
-    /// The whole block that was frozen, if this is its only view; otherwise this view again.
+    /// The bytes of this view as a block that can be written, if no other view is left; otherwise
+    /// this view again. The rest of a sliced block goes back together with the result.
     pub fn thaw(self) -> Result<Block, Self> {
-        Arc::try_unwrap(self.block).map_err(|block| Self { block, ..self })
+        let whole = Arc::try_unwrap(self.block).map_err(|block| Self { block, ..self })?;
+        if self.size == whole.size() {
+            return Ok(whole);
+        }
+        let slice = (whole.split_at(self.offset)).and_then(|(_, rest)| rest.split_at(self.size));
+        Ok(slice.expect("a view lies inside its block").0)
     }
 }
 
