@@ -129,4 +129,4 @@ impl<B: fmt::Debug + ?Sized> fmt::Debug for Memory<B> {
     }
 }
 
-crate::forward_backend!([B: Backend + ?Sized] Memory<B> => deref());
+crate::forward_backend!([B: Backend + ?Sized] Memory<B> => backend);
