@@ -7,6 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use sim_harness::Machine;
 
 use crate::{packages, shell};
 
@@ -72,6 +73,7 @@ pub fn run() -> Result<()> {
             .map(named)
             .collect(),
     };
+    site.run_readme_on_gpus()?;
     let packages = site.package()?;
     let url = format!("file://{}", shell::root().display());
     for source in [&packages, &Source::Git(url.clone())] {
@@ -199,6 +201,39 @@ impl Site {
             )?;
         }
         shell::run(&mut self.cargo("run --quiet", &project))
+    }
+
+    /// Runs the README's GPU example, with only the dependencies listed above it, on the simulated
+    /// driver. Inside the workspace it would get every feature that any package turns on.
+    fn run_readme_on_gpus(&self) -> Result<()> {
+        let readme = fs::read_to_string(shell::root().join("README.md"))?;
+        let blocks: Vec<(&str, &str)> = (readme.split("```").skip(1).step_by(2))
+            .filter_map(|block| block.split_once('\n'))
+            .collect();
+        let example = (blocks.iter())
+            .position(|(_, code)| code.contains("use memory_cuda"))
+            .context("the README has no GPU example")?;
+        let (_, dependencies) = (blocks[..example].iter())
+            .rfind(|(language, _)| *language == "toml")
+            .context("the README lists no dependencies")?;
+        let project = self.folder.join("readme");
+        fs::create_dir_all(project.join("src"))?;
+        let manifest = format!(
+            "[package]\nname = \"readme\"\nedition = \"2024\"\n[workspace]\n{}",
+            dependencies.replace("CLONE", &shell::root().to_string_lossy())
+        );
+        fs::write(project.join("Cargo.toml"), manifest)?;
+        fs::write(project.join("src/main.rs"), blocks[example].1)?;
+
+        let installation = Machine::new().install()?;
+        shell::run(installation.apply(&mut self.cargo("run --quiet", &project)))?;
+        let report = installation.take_report()?;
+        ensure!(
+            report.violations.is_empty() && report.leaks.is_empty(),
+            "the README's GPU example made the simulated driver report {report:?}"
+        );
+        println!("the README's GPU example runs on the simulated driver");
+        Ok(())
     }
 
     fn install_binaries(&self, url: &str) -> Result<()> {
