@@ -5,14 +5,14 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cudarc::driver::sys::{CUdeviceptr, CUresult};
+use cudarc::driver::sys::{CUdeviceptr, CUresult, cuCtxGetDevice};
 use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, LaunchArgs, PushKernelArg,
-    SyncOnDrop,
+    SyncOnDrop, result,
 };
 use memory_core_handles::internal::join_streams;
 use memory_core_handles::{Deadline, Error, Region, RegionMut, Result, Span, StorageKind, Stream};
-use memory_gpu::Gpu;
+use memory_gpu::{Gpu, has_scoped_capture, hold_for_graph, streams_of_context};
 
 /// A stream of cudarc's that is also one of ours. Make one for each stream, and clone it.
 ///
@@ -101,6 +101,7 @@ impl CudarcStream {
         Ok(CudarcView {
             address: span.addr() as CUdeviceptr,
             len: span.size() / element,
+            span,
             home: self,
             values: PhantomData,
         })
@@ -114,12 +115,17 @@ fn refusal(operation: &'static str, detail: String) -> Error {
 /// Borrowed memory that cudarc can read: a source of its copies, and a kernel argument.
 ///
 /// A copy on the view's stream is asynchronous. One on another stream of the device works too, but
-/// blocks until it is done. cudarc does not tell an argument where it is launched, nor a source that
-/// another device reads it: for those, use the view's stream, or `use_on` the other one.
+/// blocks until it is done. cudarc does not tell a source which stream of another device reads it,
+/// so from then on whatever waits for the region waits for all of that device. Nor does it tell an
+/// argument where it is launched: use the view's stream, or `use_on` the other one.
+///
+/// In a graph capture, the capture's scope holds the region. If there is no scope, cudarc is given
+/// a null pointer for a copy, which fails.
 #[derive(Debug)]
 pub struct CudarcView<'a, T> {
     address: CUdeviceptr,
     len: usize,
+    span: Span<'a>,
     home: &'a CudarcStream,
     values: PhantomData<&'a [T]>,
 }
@@ -147,20 +153,50 @@ impl<T> DeviceSlice<T> for CudarcView<'_, T> {
     }
 }
 
+impl<T> CudarcView<'_, T> {
+    /// A launch is unsafe, so its caller answers for a capture that has no scope.
+    fn hold_for_launch(&self) {
+        if has_scoped_capture(self.home.gpu) {
+            let _ = hold_for_graph(self.home.gpu, &self.home.ours, self.span);
+        }
+    }
+
+    /// Holds the region for work that names the view's own stream. `None` if it cannot be held.
+    fn hold_for_copy(&self) -> Option<()> {
+        let home = self.home;
+        hold_for_graph(home.gpu, &home.ours, self.span).ok()?;
+        // For a copy to another device, cudarc names the source's stream but runs the copy on one of
+        // the destination's. All that shows of this is the thread's current context.
+        let current = result::ctx::get_current().ok()?;
+        if let Some(reader) = current.filter(|&it| it != home.theirs.context().cu_ctx()) {
+            let mut device = 0;
+            // SAFETY: it writes to a local.
+            unsafe { cuCtxGetDevice(&raw mut device) }.result().ok()?;
+            let gpu = crate::open(device.cast_unsigned()).ok()?;
+            (self.span.streams()?).insert(streams_of_context(gpu, reader.addr())?);
+        }
+        Some(())
+    }
+}
+
+/// There is no way to return an error, so the copy is made to fail, and cudarc is told.
+fn null_pointer(stream: &CudaStream) -> (CUdeviceptr, SyncOnDrop<'_>) {
+    let error = DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE);
+    stream.context().record_err::<()>(Err(error));
+    (0, SyncOnDrop::Sync(None))
+}
+
 impl<T> DevicePtr<T> for CudarcView<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        if *stream == *self.home.theirs {
-            return (self.address, SyncOnDrop::Sync(None));
-        }
-        // A borrowed stream cannot be noted in the region, so its work is fenced on both sides.
-        if self.home.ours.synchronize(Deadline::NEVER).is_err() {
-            // There is no way to return an error, so the copy is made to fail, and cudarc is told.
-            stream
-                .context()
-                .record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE)));
-            return (0, SyncOnDrop::Sync(None));
-        }
-        (self.address, SyncOnDrop::sync_stream(stream))
+        let after = if *stream == *self.home.theirs {
+            self.hold_for_copy().map(|()| SyncOnDrop::Sync(None))
+        } else {
+            // A borrowed stream cannot be noted in the region, so its work is fenced on both sides.
+            // If it is being captured, the second wait invalidates the capture.
+            let before = self.home.ours.synchronize(Deadline::NEVER);
+            before.ok().map(|()| SyncOnDrop::sync_stream(stream))
+        };
+        after.map_or_else(|| null_pointer(stream), |after| (self.address, after))
     }
 }
 
@@ -182,13 +218,19 @@ impl<T> DevicePtr<T> for CudarcViewMut<'_, T> {
 
 impl<T> DevicePtrMut<T> for CudarcViewMut<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.0.device_ptr(stream)
+        // Another device may have read the region through this view.
+        let view = &self.0;
+        match join_streams(&view.home.ours, &[view.span]) {
+            Ok(()) => view.device_ptr(stream),
+            Err(_) => null_pointer(stream),
+        }
     }
 }
 
 // SAFETY: the argument is a device pointer, stored in a view that outlives the launch call.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b CudarcView<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, view: &'b CudarcView<'_, T>) -> &mut Self {
+        view.hold_for_launch();
         self.arg(&view.address)
     }
 }
@@ -196,6 +238,7 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b CudarcView<'_, T>> for LaunchArgs<'
 // SAFETY: as above.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut CudarcViewMut<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, view: &'b mut CudarcViewMut<'_, T>) -> &mut Self {
+        view.0.hold_for_launch();
         self.arg(&view.0.address)
     }
 }

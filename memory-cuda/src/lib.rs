@@ -24,11 +24,13 @@
 //! | Make one buffer | [`DeviceStorage`], [`PinnedStorage`], [`ExternalDeviceMemory`] |
 //! | List devices | [`devices()`] |
 //! | Use streams, pin in place, prefetch, share between processes | [`open`], [`Gpu`] |
-//! | Pass memory to cudarc | `CudarcStream`, with the feature `cudarc-0_19` |
+//! | Pass memory to cudarc | `CudarcStream` and `CudarcHostSlice`, with the feature `cudarc-0_19` |
 //!
 //! This code has run against a simulated driver, and not yet on a real GPU.
 
 mod backend;
+#[cfg(feature = "cudarc-0_19")]
+mod cudarc_host;
 #[cfg(feature = "cudarc-0_19")]
 mod cudarc_view;
 mod devices;
@@ -36,6 +38,8 @@ mod storage;
 mod sys;
 
 pub use backend::CudaBackend;
+#[cfg(feature = "cudarc-0_19")]
+pub use cudarc_host::CudarcHostSlice;
 #[cfg(feature = "cudarc-0_19")]
 pub use cudarc_view::{CudarcStream, CudarcView, CudarcViewMut};
 pub use devices::{devices, open};

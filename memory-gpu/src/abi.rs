@@ -13,6 +13,9 @@ pub const ERROR_NO_DEVICE: c_int = 100;
 #[doc(alias = "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")]
 #[doc(alias = "hipErrorStreamCaptureInvalidated")]
 pub const ERROR_CAPTURE_INVALIDATED: c_int = 901;
+#[doc(alias = "CUDA_ERROR_STREAM_CAPTURE_ISOLATION")]
+#[doc(alias = "hipErrorStreamCaptureIsolation")]
+pub const ERROR_CAPTURE_ISOLATION: c_int = 905;
 
 #[doc(alias = "CU_MEMHOSTREGISTER_PORTABLE")]
 #[doc(alias = "hipHostRegisterPortable")]

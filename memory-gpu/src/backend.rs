@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::sync::Mutex;
 
-use memory_core_handles::internal::{lock, wait_for_streams};
+use memory_core_handles::internal::{after_graphs, lock, wait_for_streams};
 use memory_core_handles::{
     Access, Allocation, Backend, BackendInfo, Error, ErrorKind, Granted, Request, Result,
     StorageKind, Stream, StreamOrder, Transfer, VirtualMemory,
@@ -83,7 +84,7 @@ impl GpuBackend {
             device,
             context,
             class,
-            info: info.with_alignment(ALIGNMENT),
+            info: (info.with_alignment(ALIGNMENT)).with_chunks_preferred(vendor.prefers_chunks),
             unit: 1,
             pages: Pages::of(device).filter(|_| class == Class::Device),
             node: (class == Class::Pinned).then(near).flatten(),
@@ -159,20 +160,23 @@ impl GpuBackend {
     ///
     /// `base` is the token of a live allocation, which nothing uses but the work on `streams`.
     unsafe fn free(&self, base: usize, streams: &[Stream]) {
-        if self.class == Class::DriverPool {
-            // SAFETY: the caller's duties are the same.
-            return unsafe { self.device.driver_pool.free(base, streams) };
-        }
+        let (device, class) = (self.device, self.class);
         // The mapping is leaked unless the device is known to have lost its access to it.
-        let mapping = lock(&self.mappings).remove(&base);
-        let freed = wait_for_streams(streams)
-            // SAFETY: nothing uses the memory any more, and it is freed by the call that matches its allocation.
-            && self.context.clean_up(|driver| unsafe {
-                if mapping.is_some() { driver.unregister(base) } else { driver.free(self.class, base) }
-            });
-        if !freed {
-            std::mem::forget(mapping);
-        }
+        let mapping = lock(&self.mappings).remove(&base).map(ManuallyDrop::new);
+        after_graphs(streams, move |streams| {
+            if class == Class::DriverPool {
+                // SAFETY: the caller's duties are the same.
+                return unsafe { device.driver_pool.free(base, streams) };
+            }
+            let freed = wait_for_streams(streams)
+                // SAFETY: nothing uses the memory any more, and it is freed by the call that matches its allocation.
+                && device.context.clean_up(|driver| unsafe {
+                    if mapping.is_some() { driver.unregister(base) } else { driver.free(class, base) }
+                });
+            if freed {
+                drop(mapping.map(ManuallyDrop::into_inner));
+            }
+        });
     }
 
     fn allocate_untracked(&self, request: &Request<'_>) -> Result<Allocation> {

@@ -10,6 +10,7 @@ use crate::driver::{Capabilities, Driver};
 use crate::event_pool::EventPool;
 use crate::function_table::{CallError, CallResult};
 use crate::runtime::{Runtime, watch_for_exit};
+use crate::scoped_captures::ScopedCaptures;
 
 /// A device's primary context, which stays for the life of the process.
 pub(crate) struct Context {
@@ -19,6 +20,7 @@ pub(crate) struct Context {
     pub(crate) info: DeviceInfo,
     pub(crate) capabilities: Capabilities,
     pub(crate) events: EventPool,
+    pub(crate) captures: ScopedCaptures,
 }
 
 impl Context {
@@ -46,6 +48,7 @@ impl Context {
             info,
             capabilities,
             events: EventPool::default(),
+            captures: ScopedCaptures::default(),
         })
     }
 

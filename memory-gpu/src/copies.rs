@@ -5,7 +5,6 @@ use memory_core_handles::{ErrorKind, Move, Result, Span, StorageKind};
 
 use crate::driver::{CopyRange, Driver};
 use crate::function_table::CallResult;
-use crate::native_stream::NativeStream;
 use crate::platform::Device;
 use crate::runtime::Runtime;
 
@@ -53,9 +52,12 @@ impl Copies {
         Ok(copies)
     }
 
+    /// Queues the copies. If this fails, some may have been queued.
+    ///
     /// # Safety
     ///
-    /// The stream's context is entered, and the duties are those of [`copy`].
+    /// The stream's context is entered if the driver needs that, each move has a route on it, and
+    /// the caller holds the memory as for `Transfer::submit` until the stream has passed this point.
     pub(crate) unsafe fn enqueue(&self, driver: &dyn Driver, stream: usize) -> CallResult {
         // SAFETY: the caller vouches for the stream and the memory.
         unsafe {
@@ -130,36 +132,16 @@ pub(crate) fn check_route(device: &Device, step: &Move<'_>) -> Result<()> {
     Err(context.error(ErrorKind::Unsupported, "copy", detail))
 }
 
-/// Queues independent copies. If this fails, some may have been queued.
-///
-/// # Safety
-///
-/// The driver is usable, each move has a route on `stream`, which is of `device`, and the caller
-/// holds the memory as for `Transfer::submit` until the stream has passed this point.
-pub(crate) unsafe fn copy(
-    device: &Device,
-    stream: &NativeStream,
-    moves: &[Move<'_>],
-) -> Result<()> {
-    let copies = Copies::sort(device, moves)?;
-    // SAFETY: the stream is alive, and the caller vouches for the memory.
-    stream.context.run("copy", |driver| unsafe {
-        copies.enqueue(driver, stream.handle)
-    })
-}
-
 /// Queues a fill. If this fails, part of it may have been queued.
 ///
 /// # Safety
 ///
-/// `dst` is memory of the stream's device, held as a destination of [`copy`] is.
-pub(crate) unsafe fn fill(stream: &NativeStream, dst: Span<'_>, byte: u8) -> Result<()> {
-    let runtime = stream.context.runtime;
+/// The stream's context is entered, and `dst` is memory of its device, held as a destination of
+/// [`Copies::enqueue`] is.
+pub(crate) unsafe fn fill(runtime: &Runtime, dst: Span<'_>, byte: u8, stream: usize) -> CallResult {
     runtime.record_access(&dst);
-    stream.context.run("fill", |driver| {
-        split(runtime, &Move::new(dst, dst)).try_for_each(|CopyRange { to, size, .. }| {
-            // SAFETY: the stream is alive, and the caller vouches for the memory.
-            unsafe { driver.fill(to, size, byte, stream.handle) }
-        })
+    split(runtime, &Move::new(dst, dst)).try_for_each(|CopyRange { to, size, .. }| {
+        // SAFETY: the caller vouches for the stream and the memory.
+        unsafe { runtime.driver.fill(to, size, byte, stream) }
     })
 }

@@ -6,7 +6,9 @@ use std::sync::{Arc, OnceLock};
 use memory_core_handles::{Fence, Result};
 
 use crate::context::Context;
+use crate::driver::Driver;
 use crate::event::Event;
+use crate::function_table::CallResult;
 use crate::load_guard::LoadGuard;
 use crate::native_stream::NativeStream;
 use crate::once::get_or_try_init;
@@ -44,12 +46,18 @@ impl CopyStreams {
     /// Lets `enqueue` put work on a stream, behind `after`. If this fails, that work has stopped.
     pub(crate) fn submit(
         &'static self,
+        operation: &'static str,
         after: &[Fence],
-        enqueue: impl FnOnce(&NativeStream) -> Result<()>,
+        enqueue: impl FnOnce(&dyn Driver, usize) -> CallResult,
     ) -> Result<Fence> {
         let (stream, load) = self.least_loaded()?;
         after.iter().try_for_each(|fence| wait_for(stream, fence))?;
-        let fence = enqueue(stream)
+        // A failure to enter the context has queued nothing, so nothing is waited for.
+        let queued = self.context.run(operation, |driver| {
+            Ok((self.context.runtime).if_usable(|| enqueue(driver, stream.handle)))
+        })?;
+        let fence = queued
+            .map_err(|fault| self.context.explain(operation, fault))
             .and_then(|()| Event::record(stream, Some(load)))
             .or_else(|error| UnfencedWork::wait_or_fence(stream, error))?;
         // A failure in this context fails the fence by itself; one in another context does not.

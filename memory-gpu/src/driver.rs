@@ -24,6 +24,10 @@ pub struct Vendor {
     pub records_access: bool,
     /// Whether an event that has not passed may be recorded again. HIP leaves that undefined.
     pub rerecords_events: bool,
+    /// Whether copies and waits on a stream other than the default one need no current context.
+    pub streams_know_device: bool,
+    /// Whether a pool should use virtual memory only when it is asked to.
+    pub prefers_chunks: bool,
 }
 
 /// What a result code means.
@@ -80,6 +84,9 @@ pub struct Capabilities {
     pub concurrent_unified: bool,
     /// Whether [`Driver::copy_batch`] can take registered memory by the CPU's address for it.
     pub batches_pinned: bool,
+    /// Whether an event can be asked about while its stream is in a capture that began later.
+    /// Where it cannot, the question invalidates that capture.
+    pub queries_in_capture: bool,
 }
 
 /// Where an allocation comes from.
@@ -119,6 +126,7 @@ pub struct CopyRange {
 ///
 /// The caller of an unsafe method has entered a context, passes only live handles and ranges of this
 /// driver, and keeps memory alive and free of races for as long as queued work uses it.
+/// [`Vendor::streams_know_device`] names the calls that need no context.
 #[allow(clippy::missing_safety_doc)]
 pub unsafe trait Driver: Send + Sync + 'static {
     /// The vendor's description.
@@ -207,6 +215,8 @@ pub unsafe trait Driver: Send + Sync + 'static {
     unsafe fn destroy_stream(&self, stream: usize) -> CallResult;
     /// Waits for a stream.
     unsafe fn synchronize_stream(&self, stream: usize) -> CallResult;
+    /// Waits for every stream of the current context.
+    unsafe fn synchronize_device(&self) -> CallResult;
     /// Whether a stream belongs to `context`, which is current.
     unsafe fn belongs_to(&self, stream: usize, context: usize) -> CallResult<bool>;
     /// Whether a stream is being captured into a graph.

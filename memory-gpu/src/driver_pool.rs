@@ -41,15 +41,22 @@ impl DriverPool {
     /// Allocates for later work on `stream`, or without one of this device for any work.
     pub(crate) fn allocate(&self, size: usize, stream: Option<&Stream>) -> Result<usize> {
         if let Some(native) = stream.and_then(|stream| native_in(self.context, stream)) {
-            if native.is_capturing()? {
+            // SAFETY: the stream is alive and of this context, and the free follows the allocation.
+            let base = self.context.run("allocate", |driver| unsafe {
+                if driver.is_capturing(native.handle)? {
+                    return Ok(None);
+                }
+                let base = driver.allocate_on(size, native.handle)?;
+                // Another thread may have begun a capture meanwhile.
+                let is_captured = driver.is_capturing(native.handle);
+                if is_captured != Ok(false) {
+                    let _ = driver.free_on(base, native.handle);
+                }
+                Ok((!is_captured?).then_some(base))
+            })?;
+            return base.ok_or_else(|| {
                 let detail = "during a capture the memory would belong to the graph";
-                return Err(self
-                    .context
-                    .error(ErrorKind::Unsupported, "allocate", detail));
-            }
-            // SAFETY: the stream is alive, and of this context.
-            return self.context.run("allocate", |driver| unsafe {
-                driver.allocate_on(size, native.handle)
+                (self.context).error(ErrorKind::Unsupported, "allocate", detail)
             });
         }
         let stream = self.stream()?.handle;

@@ -1,11 +1,14 @@
 //! A driver's event behind a [`Fence`].
 #![allow(unsafe_code)]
 
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use memory_core_handles::internal::Backoff;
 use memory_core_handles::{Deadline, Error, ErrorKind, Fence, Progress, Result, Signal};
 
+use crate::abi::STREAM_PER_THREAD;
 use crate::context::Context;
 use crate::driver::Driver;
 use crate::function_table::CallResult;
@@ -31,21 +34,21 @@ impl Event {
         // SAFETY: the stream is alive, and the event is unused and of the same context.
         let handle = context.run_capture_safe(OPERATION, |driver| unsafe {
             // Nobody else has the handle of a copy stream, so it is never captured.
-            if load.is_none() && driver.is_capturing(stream.handle)? {
+            let is_capturing = || Ok(load.is_none() && driver.is_capturing(stream.handle)?);
+            if is_capturing()? {
                 return Ok(None);
             }
             let handle = (context.events.take()).map_or_else(|| driver.create_event(), Ok)?;
-            driver
-                .record_event(handle, stream.handle)
-                .inspect_err(|_| {
-                    let _ = driver.destroy_event(handle);
-                })?;
-            Ok(Some(handle))
+            // Another thread may begin a capture meanwhile. The event would be part of that, and
+            // would draw into it any stream that waits for it.
+            let is_captured =
+                (driver.record_event(handle, stream.handle)).and_then(|()| is_capturing());
+            if is_captured != Ok(false) {
+                let _ = driver.destroy_event(handle);
+            }
+            Ok((!is_captured?).then_some(handle))
         })?;
-        let handle = handle.ok_or_else(|| {
-            let detail = "the stream is being captured into a graph";
-            context.error(ErrorKind::Unsupported, OPERATION, detail)
-        })?;
+        let handle = handle.ok_or_else(|| being_captured(context, OPERATION))?;
         Ok(Fence::new(Arc::new(Self {
             stream: stream.clone(),
             handle,
@@ -73,40 +76,57 @@ impl Event {
         self.outcome.get().is_some_and(Result::is_ok)
     }
 
-    /// Asks the driver whether the event has passed, unless that is known.
-    fn query(&self, query: impl Fn(&dyn Driver) -> CallResult<bool>) -> Progress {
+    /// Asks the driver whether the event has passed, unless that is known. `None` if the question
+    /// would invalidate a capture that its stream has entered since.
+    fn query(&self, query: impl Fn(&dyn Driver) -> CallResult<bool>) -> Option<Progress> {
         if let Some(outcome) = self.outcome.get() {
-            return stopped(outcome);
+            return Some(stopped(outcome));
         }
-        let context = self.context();
+        let (context, stream) = (self.context(), self.stream.handle);
         let runtime = context.runtime;
-        let outcome = match (
-            runtime.retry_once(|| context.call(&query)),
-            self.first_error.get(),
-        ) {
+        // Neither a copy stream nor the default stream is ever captured.
+        let must_check = !context.capabilities.queries_in_capture
+            && self.load.is_none()
+            && stream > STREAM_PER_THREAD;
+        let ask = |driver: &dyn Driver| {
+            // SAFETY: the stream is alive.
+            let is_captured = must_check && unsafe { driver.is_capturing(stream) }?;
+            (!is_captured).then(|| query(driver)).transpose()
+        };
+        let answer = runtime.retry_once(|| context.call(ask)).transpose()?;
+        let outcome = match (answer, self.first_error.get()) {
             (Ok(true), None) => Ok(()),
-            (Ok(false), None) => return Progress::Running,
+            (Ok(false), None) => return Some(Progress::Running),
             (Ok(true), Some(error)) => Err(error.clone()),
-            (Ok(false), Some(error)) => return Progress::Failing(error.clone()),
-            (Err(fault), _) if runtime.is_fatal(fault) => Err(context.explain("wait", fault)),
+            (Ok(false), Some(error)) => return Some(Progress::Failing(error.clone())),
+            (Err(fault), _) if runtime.has_stopped(fault) => Err(context.explain("wait", fault)),
             (Err(fault), _) => {
                 let error = context.explain("wait", fault);
                 if self.first_error.set(error.clone()).is_ok() {
                     warn_of_held_memory(&error);
                 }
-                return Progress::Failing(error);
+                return Some(Progress::Failing(error));
             }
         };
         if let Some(load) = &self.load {
             load.end();
         }
-        stopped(self.outcome.get_or_init(|| outcome))
+        Some(stopped(self.outcome.get_or_init(|| outcome)))
     }
+}
+
+fn being_captured(context: &Context, operation: &'static str) -> Error {
+    let detail = "the stream is being captured into a graph";
+    context.error(ErrorKind::Unsupported, operation, detail)
 }
 
 /// A caller that lent its memory now waits for as long as the driver fails, so it should know why.
 pub(crate) fn warn_of_held_memory(error: &Error) {
-    tracing::warn!(%error, "GPU work may still be running; its memory is held until it has stopped");
+    let warn = || {
+        tracing::warn!(%error, "GPU work may still be running; its memory is held until it has stopped");
+    };
+    // A subscriber's panic would end that caller's borrow, and so could its payload's destructor.
+    catch_unwind(AssertUnwindSafe(warn)).unwrap_or_else(mem::forget);
 }
 
 fn stopped(outcome: &Result<()>) -> Progress {
@@ -120,13 +140,16 @@ unsafe impl Signal for Event {
     fn poll(&self) -> Progress {
         // SAFETY: the event is alive, and was recorded outside any capture.
         self.query(|driver| unsafe { driver.query_event(self.handle) })
+            .unwrap_or(Progress::Running)
     }
 
     fn wait(&self, deadline: Deadline) -> Progress {
         if deadline == Deadline::NEVER && self.first_error.get().is_none() {
             // SAFETY: as in `poll`.
-            return self
-                .query(|driver| unsafe { driver.synchronize_event(self.handle) }.map(|()| true));
+            let wait = |driver: &dyn Driver| unsafe { driver.synchronize_event(self.handle) };
+            // The capture may be this thread's, so waiting for its end could be a hang.
+            let refusal = || Progress::Failing(being_captured(self.context(), "wait"));
+            return (self.query(|driver| wait(driver).map(|()| true))).unwrap_or_else(refusal);
         }
         // No driver has a wait with a time limit.
         let mut backoff = Backoff::new();

@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::mem::ManuallyDrop;
 
 use memory_core_handles::{Access, NixlCompatible, Region, RegionMut, Span, StreamSet};
 
 use crate::platform::Device;
 use crate::transfer::DeviceTransfer;
-use memory_core_handles::internal::wait_for_streams;
+use memory_core_handles::internal::{after_graphs, wait_for_streams};
 
 /// Device memory that another library or process owns, from
 /// [`Gpu::external`](crate::Gpu::external) or [`Gpu::open_shared`](crate::Gpu::open_shared). It is
@@ -45,12 +46,16 @@ impl ExternalDeviceMemory {
 
 impl Drop for ExternalDeviceMemory {
     fn drop(&mut self) {
-        if wait_for_streams(&self.streams.take()) {
-            self.transfer.0.context.drop_owner(self.owner.take());
-        } else {
-            // The owner would free memory that may be in use.
-            std::mem::forget(self.owner.take());
-        }
+        // The owner is leaked if it would free memory that may be in use.
+        let (context, owner) = (
+            self.transfer.0.context,
+            ManuallyDrop::new(self.owner.take()),
+        );
+        after_graphs(&self.streams.take(), move |streams| {
+            if wait_for_streams(streams) {
+                context.drop_owner(ManuallyDrop::into_inner(owner));
+            }
+        });
     }
 }
 

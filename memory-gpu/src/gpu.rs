@@ -11,8 +11,9 @@ use memory_core_handles::{
 };
 
 use crate::abi;
+use crate::capture_check::enqueue_checked;
 use crate::context::Context;
-use crate::copies::{self, is_pageable};
+use crate::copies::{self, Copies, is_pageable};
 use crate::device_info::DeviceInfo;
 use crate::external::ExternalDeviceMemory;
 use crate::hints::{Advice, Location};
@@ -99,6 +100,9 @@ impl Gpu {
     ///
     /// One side is this device's memory or its unified memory. Fails for a region that cannot be
     /// held back, such as a `Vec`.
+    ///
+    /// On a stream that is being captured into a graph, it fails unless a pool's `begin_capture`
+    /// has made a scope for the capture. That scope then holds both regions, whatever they are from.
     pub fn copy_on<S, D>(self, stream: &Stream, src: &S, dst: &mut D) -> Result<()>
     where
         S: Region + ?Sized,
@@ -115,9 +119,13 @@ impl Gpu {
             // The driver may read it at once, ahead of the stream.
             src.settle(Deadline::NEVER)?;
         }
-        join_streams(stream, &[src, dst])?;
-        // SAFETY: the route is checked, and both regions now hold their memory back for the stream.
-        unsafe { copies::copy(self.0, native, &[step]) }
+        let copies = Copies::sort(self.0, &[step])?;
+        let mark = || join_streams(stream, &[src, dst]);
+        // SAFETY: the route is checked, and once they are marked both regions hold their memory
+        // back for the stream.
+        enqueue_checked(native, "copy", &[src, dst], mark, |driver| unsafe {
+            copies.enqueue(driver, native.handle)
+        })
     }
 
     /// Queues a fill of this device's memory on `stream`, as [`copy_on`](Self::copy_on) does a copy.
@@ -132,9 +140,28 @@ impl Gpu {
             let detail = format!("{:?} is not this device's memory", dst.kind());
             return Err(self.context().invalid("fill", detail));
         }
-        join_streams(stream, &[dst])?;
-        // SAFETY: it is this device's memory, which the region now holds back for the stream.
-        unsafe { copies::fill(native, dst, byte) }
+        let mark = || join_streams(stream, &[dst]);
+        // SAFETY: it is this device's memory, which the marked region holds back for the stream.
+        enqueue_checked(native, "fill", &[dst], mark, |_| unsafe {
+            copies::fill(self.context().runtime, dst, byte, native.handle)
+        })
+    }
+
+    /// Lets [`copy_on`](Self::copy_on), [`fill_on`](Self::fill_on), [`prefetch`](Self::prefetch)
+    /// and cudarc's copies of a view go into the capture that `stream` is in now, with no scope to
+    /// hold their memory. Call it for each stream of the capture. Fails if `stream` is in none.
+    ///
+    /// # Safety
+    ///
+    /// Every region that those calls use on `stream` during this capture stays alive, and is not
+    /// borrowed as a slice, from each launch of the graph until that launch has finished.
+    pub unsafe fn allow_unscoped_capture(self, stream: &Stream) -> Result<()> {
+        let native = self.native(stream)?;
+        let id = native.capture_id()?.ok_or_else(|| {
+            (self.context()).invalid("allow a capture", "the stream is not being captured")
+        })?;
+        native.set_unscoped_capture(id);
+        Ok(())
     }
 
     /// Lets this device's kernels and copies reach the memory of `peer` directly, for the life of
@@ -187,6 +214,7 @@ impl Gpu {
     }
 
     /// Queues on `stream` a migration of unified memory, which then counts as used on that stream.
+    /// A capture needs a scope, as for [`copy_on`](Self::copy_on).
     pub fn prefetch<R: Region + ?Sized>(
         self,
         stream: &Stream,
@@ -198,9 +226,9 @@ impl Gpu {
         if span.size() == 0 {
             return Ok(());
         }
-        region.use_on(stream)?;
-        // SAFETY: the region is held back for the stream, and a migration changes no byte.
-        self.context().run("prefetch", |driver| unsafe {
+        let mark = || region.use_on(stream);
+        // SAFETY: the marked region is held back for the stream, and a migration changes no byte.
+        enqueue_checked(native, "prefetch", &[span], mark, |driver| unsafe {
             driver.prefetch(span.addr(), span.size(), to, native.handle)
         })
     }
@@ -304,7 +332,7 @@ impl Gpu {
         }
     }
 
-    fn native(self, stream: &Stream) -> Result<&Arc<NativeStream>> {
+    pub(crate) fn native(self, stream: &Stream) -> Result<&Arc<NativeStream>> {
         const OPERATION: &str = "use a stream";
         let (context, detail) = (self.context(), "the stream is not this device's");
         context.check_usable(OPERATION)?;

@@ -14,6 +14,7 @@
 pub mod abi;
 mod allocation_map;
 mod backend;
+mod capture_check;
 mod context;
 mod copies;
 mod copy_streams;
@@ -23,6 +24,7 @@ mod driver_pool;
 mod event;
 mod event_pool;
 mod external;
+mod foreign_work;
 mod function_table;
 mod gpu;
 mod hints;
@@ -36,17 +38,20 @@ mod peer_access;
 mod pinning;
 mod platform;
 mod runtime;
+mod scoped_captures;
 mod shared_methods;
 mod stream;
 mod transfer;
 mod unfenced_work;
 mod unified;
+mod whole_device;
 
 pub use allocation_map::{AllocationMap, Record};
 pub use backend::GpuBackend;
 pub use device_info::DeviceInfo;
 pub use driver::{Capabilities, Cause, Class, CopyRange, Driver, Identity, Vendor, uuid_text};
 pub use external::ExternalDeviceMemory;
+pub use foreign_work::{has_scoped_capture, hold_for_graph, streams_of_context};
 pub use function_table::{
     CallError, CallResult, Returned, Word, out_handle, out_string, out_value, tolerate,
 };

@@ -3,11 +3,14 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memory_core_handles::Result;
 
 use crate::abi::STREAM_PER_THREAD;
 use crate::context::Context;
+
+const NO_CAPTURE: u64 = u64::MAX;
 
 /// A stream's handle, and whatever keeps it valid.
 #[derive(Debug)]
@@ -16,6 +19,8 @@ pub(crate) struct NativeStream {
     pub(crate) handle: usize,
     /// For a stream of the application's, which is not destroyed here.
     owner: Option<Box<dyn Any + Send + Sync>>,
+    /// The number of a capture whose memory the application itself keeps alive.
+    unscoped_capture: AtomicU64,
 }
 
 impl NativeStream {
@@ -25,6 +30,7 @@ impl NativeStream {
             context,
             handle,
             owner: None,
+            unscoped_capture: NO_CAPTURE.into(),
         }))
     }
 
@@ -51,6 +57,7 @@ impl NativeStream {
             context,
             handle,
             owner: Some(owner),
+            unscoped_capture: NO_CAPTURE.into(),
         }))
     }
 
@@ -68,6 +75,14 @@ impl NativeStream {
             .run_capture_safe("inspect a stream", |driver| unsafe {
                 driver.capture_id(self.handle)
             })
+    }
+
+    pub(crate) fn set_unscoped_capture(&self, id: u64) {
+        self.unscoped_capture.store(id, Relaxed);
+    }
+
+    pub(crate) fn is_unscoped_capture(&self, id: u64) -> bool {
+        self.unscoped_capture.load(Relaxed) == id
     }
 
     /// If both streams are in one capture, makes this one's later work depend on what `other` has

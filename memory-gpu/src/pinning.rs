@@ -16,7 +16,8 @@ use memory_core_handles::internal::wait_for_streams;
 /// A host region that is page-locked for the GPUs of one vendor. See
 /// [`Gpu::pin`](crate::Gpu::pin).
 ///
-/// Dropping it waits for the streams that use it and unlocks it before the region is dropped.
+/// Dropping it waits for the streams that use it and unlocks it before the region is dropped. It is
+/// leaked if a graph uses it and that graph's capture scope is still alive.
 pub struct PinnedInPlace<R> {
     context: &'static Context,
     address: usize,

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use memory_core_handles::{Error, ErrorKind, Result};
+use memory_core_handles::{Error, ErrorKind, Result, Stream};
 
 use crate::context::Context;
 use crate::copy_streams::CopyStreams;
@@ -36,6 +36,8 @@ pub(crate) struct Device {
     pub(crate) peers: PeerAccess,
     pub(crate) unified: UnifiedQuota,
     pub(crate) imports: Imports,
+    /// Stands for all of its streams.
+    pub(crate) all_streams: OnceLock<Stream>,
 }
 
 impl Platform {
@@ -73,6 +75,7 @@ impl Platform {
                 peers: PeerAccess::default(),
                 unified: UnifiedQuota::default(),
                 imports: Imports::default(),
+                all_streams: OnceLock::new(),
             })
         })
     }

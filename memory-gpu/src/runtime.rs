@@ -118,14 +118,20 @@ impl Runtime {
         context: usize,
         work: impl FnOnce() -> CallResult<T>,
     ) -> CallResult<T> {
+        self.with_current(context, || self.with_relaxed_mode(work))
+    }
+
+    /// The half of [`with_context`](Self::with_context) that sets the capture mode.
+    pub(crate) fn with_relaxed_mode<T>(
+        &self,
+        work: impl FnOnce() -> CallResult<T>,
+    ) -> CallResult<T> {
         let swap =
             |mode| self.retry_once(|| self.if_usable(|| self.driver.swap_capture_mode(mode)));
-        self.with_current(context, || {
-            let mode = swap(None);
-            // Deferred, because `work` can drop an owner whose destructor panics.
-            defer! { _ = mode.and_then(|mode| swap(Some(mode))) }
-            self.if_usable(work)
-        })
+        let mode = swap(None);
+        // Deferred, because `work` can drop an owner whose destructor panics.
+        defer! { _ = mode.and_then(|mode| swap(Some(mode))) }
+        self.if_usable(work)
     }
 
     /// Runs `work` with the retained `context` current, and leaves the thread as it was.
@@ -146,7 +152,7 @@ impl Runtime {
     /// Repeats a failed call once. It is for calls whose failure cannot be reported or leaks memory.
     pub(crate) fn retry_once<T>(&self, call: impl Fn() -> CallResult<T>) -> CallResult<T> {
         call().or_else(|fault| {
-            if self.is_fatal(fault) {
+            if matches!(self.cause(fault), Cause::ShutDown | Cause::Lost) {
                 Err(fault)
             } else {
                 call()
@@ -154,9 +160,10 @@ impl Runtime {
         })
     }
 
-    /// Whether `fault` means that no work of that context runs any more.
-    pub(crate) fn is_fatal(&self, fault: CallError) -> bool {
-        matches!(self.cause(fault), Cause::ShutDown | Cause::Lost)
+    /// Whether `fault` means that no work of that context touches this process's memory any more.
+    /// A driver that is shutting down gives no answers, but the device goes on with its work.
+    pub(crate) fn has_stopped(&self, fault: CallError) -> bool {
+        self.cause(fault) == Cause::Lost || self.fork_stamp.is_inherited()
     }
 
     pub(crate) fn cause(&self, fault: CallError) -> Cause {

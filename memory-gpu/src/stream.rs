@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use memory_core_handles::{Deadline, Fence, Queue, Result, Stream};
 
+use crate::abi::ERROR_CAPTURE_ISOLATION;
 use crate::context::Context;
 use crate::event::Event;
 use crate::native_stream::NativeStream;
@@ -33,6 +34,20 @@ unsafe impl Queue for GpuQueue {
 
     fn follow_in_capture(&self, other: &Stream) -> Result<bool> {
         native_of(other).map_or(Ok(false), |other| self.0.follow_in_capture(other))
+    }
+
+    fn begin_scope(&self, new: Stream) -> Stream {
+        let context = self.0.context;
+        match context.runtime.is_usable() {
+            true => context.captures.add(&new),
+            false => new,
+        }
+    }
+
+    fn end_scoped_capture(&self, hold: &Stream) {
+        if self.0.context.runtime.is_usable() {
+            self.0.context.captures.remove(hold);
+        }
     }
 }
 
@@ -64,14 +79,19 @@ fn try_wait_for(stream: &NativeStream, fence: &Fence) -> Result<bool> {
         return Ok(event.has_passed());
     }
     // SAFETY: the stream and the event are alive, and of one driver.
-    context.run_capture_safe("wait on a stream", |driver| unsafe {
+    let outcome = context.run_capture_safe("wait on a stream", |driver| unsafe {
         // A graph cannot depend on an event from outside its capture.
         if driver.is_capturing(stream.handle)? {
             return Ok(false);
         }
         driver.wait_event(stream.handle, event.handle())?;
         Ok(true)
-    })
+    });
+    match outcome {
+        // HIP refuses an event whose own stream has entered a capture since.
+        Err(error) if error.native_code() == Some(ERROR_CAPTURE_ISOLATION.into()) => Ok(false),
+        outcome => outcome,
+    }
 }
 
 /// Makes later work on `stream` wait for `fence`. If the device cannot do that, this thread waits.

@@ -4,7 +4,8 @@
 use memory_core_handles::{Deadline, Fence, Move, RegionMut, Result, Span, Stream, Transfer};
 use memory_os::CpuTransfer;
 
-use crate::copies::{Copies, can_access, copy, fill, is_on_a_stream, is_pageable};
+use crate::abi::STREAM_PER_THREAD;
+use crate::copies::{Copies, can_access, fill, is_on_a_stream, is_pageable};
 use crate::platform::Device;
 use crate::runtime::Runtime;
 use crate::stream::native_in;
@@ -77,9 +78,12 @@ unsafe impl Transfer for DeviceTransfer {
             }
         }
         Ok(Fence::all(batches.into_iter().map(|(device, batch)| {
-            // SAFETY: the caller holds the memory until the fence has stopped.
-            let enqueue = |stream: &_| unsafe { copy(device, stream, &batch) };
-            let fence = device.copy_streams.submit(after, enqueue);
+            let fence = Copies::sort(device, &batch).and_then(|copies| {
+                // SAFETY: the caller holds the memory until the fence has stopped.
+                (device.copy_streams).submit("copy", after, |driver, stream| unsafe {
+                    copies.enqueue(driver, stream)
+                })
+            });
             fence.unwrap_or_else(Fence::failed)
         })))
     }
@@ -90,34 +94,43 @@ unsafe impl Transfer for DeviceTransfer {
             let mut owners = [src, dst]
                 .into_iter()
                 .filter_map(|span| runtime.owner_of(span));
-            // A driver may read pageable memory at once, ahead of the stream.
             owners.all(|owner| owner == context.ordinal())
-                && !(is_pageable(src) && is_on_a_stream(src))
         };
         if !(runtime.is_usable() && moves.iter().all(is_local)) {
             return None;
         }
-        let (stream, load) = match streams {
-            [] => {
-                let (stream, load) = self.0.copy_streams.least_loaded().ok()?;
-                (stream, Some(load))
-            }
-            [only] => (native_in(context, only)?, None),
+        let user = match streams {
+            [] => None,
+            [only] => Some(native_in(context, only)?),
             _ => return None,
         };
+        // Never the application's stream, on which another thread can begin a capture at any time.
+        // The graph would then keep the addresses of memory that is only borrowed.
+        let (stream, _load) = self.0.copy_streams.least_loaded().ok()?;
         let copies = Copies::sort(self.0, moves).ok()?;
         let mut is_queued = false;
-        // SAFETY: the stream is alive and is the only one that uses the memory, which is this
-        // device's or the host's. The caller holds it until the stream has been waited for.
-        let outcome = context.run("copy", |driver| unsafe {
-            if load.is_none() && driver.is_capturing(stream.handle)? {
-                return Ok(());
+        // SAFETY: both streams are alive. The memory is this device's or the host's, its one user
+        // is waited for first, and the caller holds it until the copy stream has been waited for.
+        let work = || unsafe {
+            let driver = runtime.driver;
+            if let Some(user) = user {
+                if driver.is_capturing(user.handle)? {
+                    return Ok(());
+                }
+                driver.synchronize_stream(user.handle)?;
             }
             is_queued = true;
             copies.enqueue(driver, stream.handle)?;
             driver.synchronize_stream(stream.handle)
-        });
-        match outcome {
+        };
+        // The wait for the user costs a call, which not changing the device makes up for.
+        let names_device = user.is_some_and(|user| user.handle > STREAM_PER_THREAD);
+        let outcome = if runtime.vendor.streams_know_device && names_device {
+            runtime.with_relaxed_mode(work)
+        } else {
+            runtime.with_context(context.handle, work)
+        };
+        match outcome.map_err(|fault| context.explain("copy", fault)) {
             Ok(()) => is_queued.then_some(Ok(())),
             Err(error) if is_queued => Some(
                 UnfencedWork::wait_or_fence(stream, error)
@@ -130,8 +143,9 @@ unsafe impl Transfer for DeviceTransfer {
     unsafe fn fill(&self, dst: Span<'_>, byte: u8, after: &[Fence]) -> Result<Fence> {
         self.0.context.check_usable("fill")?;
         // SAFETY: `dst` is this device's, and the caller holds it until the fence has stopped.
-        let enqueue = |stream: &_| unsafe { fill(stream, dst, byte) };
-        self.0.copy_streams.submit(after, enqueue)
+        (self.0.copy_streams).submit("fill", after, |_, stream| unsafe {
+            fill(self.0.context.runtime, dst, byte, stream)
+        })
     }
 }
 

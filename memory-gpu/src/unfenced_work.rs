@@ -50,7 +50,7 @@ unsafe impl Signal for UnfencedWork {
             // SAFETY: the stream is alive.
             let wait = || context.call(|driver| unsafe { driver.synchronize_stream(handle) });
             let fault = context.runtime.retry_once(wait).err();
-            if fault.is_none_or(|fault| context.runtime.is_fatal(fault)) {
+            if fault.is_none_or(|fault| context.runtime.has_stopped(fault)) {
                 self.stopped.store(true, Ordering::Release);
             }
         }

@@ -17,8 +17,8 @@ impl RocmBackend {
         GpuBackend::new(open(ordinal)?, memory_type.class()).map(Self)
     }
 
-    /// [`RocmMemoryType::Device`], with virtual memory from HIP 6 on where the device has it,
-    /// except on gfx12.
+    /// [`RocmMemoryType::Device`], with virtual memory from HIP 6.2 on where the device has it,
+    /// except on gfx12. Several releases get that wrong, so a pool uses it only with `Growth::Pages`.
     pub fn device(ordinal: u32) -> Result<Self> {
         Self::of_type(RocmMemoryType::Device, ordinal)
     }

@@ -32,6 +32,7 @@ pub struct BackendInfo {
     access: Access,
     alignment: usize,
     granularity: usize,
+    prefers_chunks: bool,
 }
 
 impl BackendInfo {
@@ -44,6 +45,7 @@ impl BackendInfo {
             access,
             alignment: 1,
             granularity: 1,
+            prefers_chunks: false,
         }
     }
 
@@ -63,6 +65,18 @@ impl BackendInfo {
     pub fn with_access(mut self, access: Access) -> Self {
         self.access = access;
         self
+    }
+
+    /// Says that a pool should use the backend's virtual memory only when it is asked to.
+    #[doc(hidden)]
+    pub fn with_chunks_preferred(mut self, prefers_chunks: bool) -> Self {
+        self.prefers_chunks = prefers_chunks;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn prefers_chunks(&self) -> bool {
+        self.prefers_chunks
     }
 
     /// The name in errors and reports.

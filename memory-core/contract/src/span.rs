@@ -6,6 +6,7 @@
 use std::fmt;
 
 use crate::error::check_range;
+use crate::internal::graph_hold::queued_work;
 use crate::stream::record_all;
 use crate::{Access, Deadline, Fence, Result, StorageKind, Stream, StreamSet};
 
@@ -121,12 +122,12 @@ impl<'a> Span<'a> {
     /// Waits for the work queued so far on every stream that uses it.
     #[inline]
     pub fn settle(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        match self.streams {
-            Some(streams) if !streams.is_empty() => {
-                record_all(&streams.to_vec()).and_then(|fences| Fence::all(fences).wait(deadline))
-            }
-            _ => Ok(()),
+        if !self.is_on_a_stream() {
+            return Ok(());
         }
+        let mut streams = Vec::new();
+        self.collect_streams(&mut streams);
+        Fence::all(record_all(&streams)?).wait(deadline)
     }
 
     #[inline]
@@ -135,10 +136,11 @@ impl<'a> Span<'a> {
         self.streams.is_some_and(|streams| !streams.is_empty())
     }
 
-    /// Adds the streams that use it to `all`, each once.
+    /// Adds the streams that a use of it must wait for to `all`, each once.
     #[doc(hidden)]
     pub fn collect_streams(&self, all: &mut Vec<Stream>) {
-        for stream in self.streams.map(StreamSet::to_vec).unwrap_or_default() {
+        let listed = self.streams.map(StreamSet::to_vec).unwrap_or_default();
+        for stream in listed.into_iter().filter_map(queued_work) {
             if !all.contains(&stream) {
                 all.push(stream);
             }

@@ -51,6 +51,17 @@ pub unsafe trait Queue: Any + Debug + Send + Sync {
     fn follow_in_capture(&self, _other: &Stream) -> Result<bool> {
         Ok(false)
     }
+
+    /// Says that a scope has been made for a capture that will begin on this queue. Returns the
+    /// hold to put on the memory that it uses: `new`, unless the capture has one already.
+    #[doc(hidden)]
+    fn begin_scope(&self, new: Stream) -> Stream {
+        new
+    }
+
+    /// Says that the capture has ended for one of the scopes that were given `hold`.
+    #[doc(hidden)]
+    fn end_scoped_capture(&self, _hold: &Stream) {}
 }
 
 /// A queue of device work that runs in order, such as a CUDA or HIP stream.

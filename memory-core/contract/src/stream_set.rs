@@ -18,6 +18,9 @@ const LIST: usize = 1;
 ///
 /// The owner of the set must wait for its streams before the memory is freed or reused. A set is
 /// one word, and allocates nothing until it holds a second stream.
+///
+/// A graph that uses the region counts as a stream, which gives no fence until the graph's capture
+/// scope has been dropped. So to wait before a read or a write, use [`Span::settle`](crate::Span::settle).
 #[derive(Default)]
 pub struct StreamSet(AtomicPtr<()>);
 

@@ -7,7 +7,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use crate::internal::{ShardedRef, check_range, drop_retained, wait_for_streams};
+use crate::internal::{
+    ShardedRef, after_graphs, check_range, drop_retained, is_live_hold, wait_for_streams,
+};
 use crate::{
     Access, Allocation, Backend, Deadline, Error, Failed, Granted, Label, MemoryDescriptor,
     NixlCompatible, NixlDescriptor, Region, RegionMut, Result, Span, StorageKind, StreamSet,
@@ -144,17 +146,20 @@ impl Block {
     }
 
     /// Waits for the streams that use it and then forgets them, so that later access need not
-    /// wait. Work queued after this needs [`use_on`](crate::RegionExt::use_on) again.
+    /// wait. Work queued after this needs [`use_on`](crate::RegionExt::use_on) again. A graph
+    /// that can still be launched is not forgotten.
     pub fn detach_streams(&mut self, deadline: impl Into<Deadline>) -> Result<()> {
         self.span().settle(deadline)?;
-        self.streams.take();
+        for hold in self.streams.take().iter().filter(|it| is_live_hold(it)) {
+            self.streams.insert(hold);
+        }
         Ok(())
     }
 
     #[cold]
     #[inline(never)]
     fn release_after_streams(&mut self) {
-        let mut streams = self.streams.take();
+        let streams = self.streams.take();
         if let Some(whole) = self.whole.take() {
             streams
                 .iter()
@@ -164,18 +169,20 @@ impl Block {
         if self.size() == 0 {
             return;
         }
-        let backend = &self.state.backend;
-        if !self.state.orders_streams {
-            if !wait_for_streams(&streams) {
-                // The memory may still be in use, so it and its backend must stay.
-                std::mem::forget(self.state.clone());
-                return;
-            }
-            streams.clear();
+        if self.state.orders_streams {
+            // SAFETY: this block owns the allocation and is being dropped. Only the streams still
+            // use it, and the backend orders work.
+            return unsafe { self.state.backend.release(self.allocation, &streams) };
         }
-        // SAFETY: this block owns the allocation and is being dropped. Only the streams still use
-        // it, and they have been waited for unless the backend orders work.
-        unsafe { backend.release(self.allocation, &streams) }
+        // If the memory may still be in use, it and its backend must stay.
+        let (allocation, state) = (self.allocation, ManuallyDrop::new(self.state.clone()));
+        after_graphs(&streams, move |streams| {
+            if wait_for_streams(streams) {
+                // SAFETY: the block that owned the allocation is gone, and so is all work on it.
+                unsafe { state.backend.release(allocation, &[]) };
+                drop(ManuallyDrop::into_inner(state));
+            }
+        });
     }
 }
 

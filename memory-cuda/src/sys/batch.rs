@@ -1,9 +1,27 @@
 //! Many copies in one driver call.
 #![allow(unsafe_code)]
 
+use std::env;
+
+use memory_core_handles::{Error, Result};
 use memory_gpu::{CallResult, CopyRange};
 
 use super::table::*;
+
+const MAX_BATCH_VARIABLE: &str = "MEMORY_CUDA_MAX_BATCH";
+/// Far below the 51,828 that crashed driver 580.159 (github.com/vllm-project/vllm/issues/49276).
+const DEFAULT_MAX_BATCH: usize = 1024;
+
+/// The most copies that may go into one call. Below 2, the batched call is not used.
+pub(super) fn max_batch() -> Result<usize> {
+    let Some(text) = env::var_os(MAX_BATCH_VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(DEFAULT_MAX_BATCH);
+    };
+    (text.to_str().and_then(|text| text.parse().ok())).ok_or_else(|| {
+        let detail = format!("{MAX_BATCH_VARIABLE} is {text:?}, which is not a number of copies");
+        Error::invalid("start the driver", detail)
+    })
+}
 
 impl Table {
     /// One call for all the copies, in the form of CUDA 13 or else of 12.8.

@@ -47,6 +47,7 @@ unsafe impl Driver for Cuda {
         fn unmap(address, size) = cuMemUnmap(address, size);
         fn destroy_stream(stream) = cuStreamDestroy_v2(stream);
         fn synchronize_stream(stream) = cuStreamSynchronize(stream);
+        fn synchronize_device() = cuCtxSynchronize();
         fn wait_event(stream, event) = cuStreamWaitEvent(stream, event, 0);
         fn record_event(event, stream) = cuEventRecord(event, stream);
         fn synchronize_event(event) = cuEventSynchronize(event);
@@ -62,6 +63,8 @@ unsafe impl Driver for Cuda {
             splits_at_mappings: false,
             records_access: false,
             rerecords_events: true,
+            streams_know_device: false,
+            prefers_chunks: false,
         }
     }
 
@@ -72,6 +75,7 @@ unsafe impl Driver for Cuda {
             CUDA_ERROR_NOT_SUPPORTED => Cause::Unsupported,
             CUDA_ERROR_DEINITIALIZED => Cause::ShutDown,
             CUDA_ERROR_ECC_UNCORRECTABLE
+            | CUDA_ERROR_NVLINK_UNCORRECTABLE
             | CUDA_ERROR_CONTAINED
             | CUDA_ERROR_ILLEGAL_ADDRESS
             | CUDA_ERROR_LAUNCH_TIMEOUT
@@ -79,7 +83,8 @@ unsafe impl Driver for Cuda {
             | CUDA_ERROR_ASSERT
             | CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_LAUNCH_FAILED
             | CUDA_ERROR_TENSOR_MEMORY_LEAK
-            | CUDA_ERROR_MPS_CLIENT_TERMINATED => Cause::Lost,
+            | CUDA_ERROR_MPS_CLIENT_TERMINATED
+            | CUDA_ERROR_EXTERNAL_DEVICE => Cause::Lost,
             _ => Cause::Other,
         }
     }
@@ -129,6 +134,7 @@ unsafe impl Driver for Cuda {
                 device,
                 CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
             )?,
+            queries_in_capture: true,
         })
     }
 
@@ -251,18 +257,25 @@ unsafe impl Driver for Cuda {
         // SAFETY: the caller vouches for the arguments.
         unsafe {
             // The batched call refuses the default stream, and capture.
-            if pieces.len() > 1 && stream > abi::STREAM_PER_THREAD && !self.is_capturing(stream)? {
-                match self.table.copy_batched(pieces, stream) {
-                    Err(CallError {
-                        code: None | Some(CUDA_ERROR_NOT_SUPPORTED),
-                        ..
-                    }) => {}
-                    outcome => return outcome,
+            let can_batch = pieces.len().min(self.max_batch) > 1
+                && stream > abi::STREAM_PER_THREAD
+                && !self.is_capturing(stream)?;
+            for batch in pieces.chunks(self.max_batch.max(1)) {
+                if can_batch {
+                    match self.table.copy_batched(batch, stream) {
+                        Ok(()) => continue,
+                        Err(CallError {
+                            code: None | Some(CUDA_ERROR_NOT_SUPPORTED),
+                            ..
+                        }) => {}
+                        failure => return failure,
+                    }
                 }
+                batch
+                    .iter()
+                    .try_for_each(|&piece| self.copy(piece, stream))?;
             }
-            pieces
-                .iter()
-                .try_for_each(|&piece| self.copy(piece, stream))
+            Ok(())
         }
     }
 

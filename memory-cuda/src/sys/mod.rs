@@ -15,8 +15,8 @@ use self::queries::{Cuda, DeviceCache};
 pub(crate) use self::table::CU_MEMHOSTALLOC_WRITECOMBINED;
 use self::table::{CUDA_ERROR_STUB_LIBRARY, Table};
 
-/// In cudarc's order, so that both end up with the same library.
-const LIBRARIES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
+/// The first is the driver's own name. The second is for linking, and is often the toolkit's stub.
+const LIBRARIES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
 
 /// The driver, started on first use. A failure is not remembered, so a later call tries again.
 pub(crate) fn platform() -> Result<&'static Platform> {
@@ -29,8 +29,19 @@ pub(crate) fn platform() -> Result<&'static Platform> {
 }
 
 fn start() -> Result<(Cuda, u32)> {
+    start_first_of(&LIBRARIES).or_else(|error| {
+        // Containers that build CUDA programs often give the stub the driver's name too.
+        if error.native_code() == Some(CUDA_ERROR_STUB_LIBRARY.into()) {
+            start_first_of(&LIBRARIES[1..]).map_err(|_| error)
+        } else {
+            Err(error)
+        }
+    })
+}
+
+fn start_first_of(libraries: &[&str]) -> Result<(Cuda, u32)> {
     // SAFETY: the driver's initialisers may run on any thread at any time. It is never unloaded.
-    let table = unsafe { Table::load(&*open_library("NVIDIA driver", &LIBRARIES)?) };
+    let table = unsafe { Table::load(&*open_library("NVIDIA driver", libraries)?) };
     // SAFETY: the flags must be zero, and the count is written to a local.
     let count = unsafe {
         (table.cuInit(0)).and_then(|()| out_value(0, |count| table.cuDeviceGetCount(count)))
@@ -38,7 +49,11 @@ fn start() -> Result<(Cuda, u32)> {
     let devices = (0..count.unwrap_or(0))
         .map(|_| DeviceCache::default())
         .collect();
-    let cuda = Cuda { table, devices };
+    let cuda = Cuda {
+        table,
+        devices,
+        max_batch: batch::max_batch()?,
+    };
     match count {
         Ok(count @ 1..) => Ok((cuda, count.cast_unsigned())),
         Ok(_) => Err(cannot_start(NO_DEVICE)),

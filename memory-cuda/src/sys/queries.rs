@@ -13,6 +13,8 @@ use super::table::*;
 pub(super) struct Cuda {
     pub(super) table: Table,
     pub(super) devices: Box<[DeviceCache]>,
+    /// The most copies that go into one call.
+    pub(super) max_batch: usize,
 }
 
 /// The answers about a device that never change and are needed again and again.

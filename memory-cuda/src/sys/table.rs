@@ -30,6 +30,7 @@ memory_gpu::function_table! {
     fn cuCtxPushCurrent_v2(context: CUcontext) -> c_int;
     fn cuCtxPopCurrent_v2(context: *mut CUcontext) -> c_int;
     fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) -> c_int;
+    fn cuCtxSynchronize() -> c_int;
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> c_int;
     fn cuMemAlloc_v2(address: *mut CUdeviceptr, size: usize) -> c_int;
     fn cuMemFree_v2(address: CUdeviceptr) -> c_int;
@@ -113,6 +114,7 @@ pub(crate) const CUDA_ERROR_OUT_OF_MEMORY: c_int = 2;
 pub(crate) const CUDA_ERROR_DEINITIALIZED: c_int = 4;
 pub(crate) const CUDA_ERROR_STUB_LIBRARY: c_int = 34;
 pub(crate) const CUDA_ERROR_ECC_UNCORRECTABLE: c_int = 214;
+pub(crate) const CUDA_ERROR_NVLINK_UNCORRECTABLE: c_int = 220;
 pub(crate) const CUDA_ERROR_CONTAINED: c_int = 226;
 pub(crate) const CUDA_ERROR_NOT_READY: c_int = 600;
 pub(crate) const CUDA_ERROR_ILLEGAL_ADDRESS: c_int = 700;
@@ -126,6 +128,7 @@ pub(crate) const CUDA_ERROR_LAUNCH_FAILED: c_int = 719;
 pub(crate) const CUDA_ERROR_TENSOR_MEMORY_LEAK: c_int = 721;
 pub(crate) const CUDA_ERROR_NOT_SUPPORTED: c_int = 801;
 pub(crate) const CUDA_ERROR_MPS_CLIENT_TERMINATED: c_int = 810;
+pub(crate) const CUDA_ERROR_EXTERNAL_DEVICE: c_int = 911;
 
 pub(crate) const CU_DEVICE_ATTRIBUTE_INTEGRATED: c_int = 18;
 pub(crate) const CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY: c_int = 83;

@@ -4,9 +4,12 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaGraph, CudaContext, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result};
+use cudarc::driver::{
+    CudaContext, CudaGraph, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result,
+};
 use cudarc::nvrtc::Ptx;
-use memory_cuda::{CudaBackend, CudarcStream, prelude::*};
+use memory_cuda::{CudaBackend, CudarcHostSlice, CudarcStream, prelude::*};
+use memory_pool_alloc::Pool;
 use sim_harness::Machine;
 
 const ADD_ONE: &str = "
@@ -214,7 +217,10 @@ fn begin_capture(stream: &CudaStream) {
 fn end_capture(stream: &Arc<CudaStream>) -> Option<CudaGraph> {
     // A refusal is also left in cudarc's context, for the next call to report.
     let _ = stream.context().check_err();
-    stream.end_capture(CUgraphInstantiate_flags(0)).ok().flatten()
+    stream
+        .end_capture(CUgraphInstantiate_flags(0))
+        .ok()
+        .flatten()
 }
 
 #[test]
@@ -229,5 +235,80 @@ fn cudarc_cannot_copy_a_view_into_a_graph_that_has_no_scope() {
         assert_eq!(contents(&block), [1, 2, 3, 4]);
         // The refusal takes the form of a null pointer.
         assert!(sim.take_violations().iter().all(|it| it.contains("0x0")));
+    });
+}
+
+#[test]
+fn a_scope_holds_what_cudarc_copies_and_launches_in_a_capture() {
+    Machine::new().run(|sim| {
+        let (theirs, both, mut source) = stream_and_block(CudaBackend::device);
+        let memory = Memory::new(CudaBackend::device(0).unwrap());
+        let (mut counter, mut target) = (memory.alloc(16).unwrap(), memory.alloc(16).unwrap());
+        let module = theirs.context().load_module(Ptx::from_src(ADD_ONE));
+        let kernel = module.unwrap().load_function("add_one").unwrap();
+        source.detach_streams(Deadline::NEVER).unwrap();
+        let live = sim.live_memory().len();
+
+        let pool = Pool::new(memory).unwrap();
+        let mut scope = pool.begin_capture(both.stream());
+        begin_capture(&theirs);
+        let from = both.view::<u32>(&source).unwrap();
+        (theirs.memcpy_dtod(&from, &mut both.view_mut(&mut target).unwrap())).unwrap();
+        let mut view = both.view_mut::<u32>(&mut counter).unwrap();
+        let mut launch = theirs.launch_builder(&kernel);
+        // SAFETY: the kernel takes a pointer and a count, and the view has that many values.
+        unsafe {
+            launch
+                .arg(&mut view)
+                .arg(&4u32)
+                .launch(LaunchConfig::for_num_elems(4))
+        }
+        .unwrap();
+        let graph = end_capture(&theirs).unwrap();
+        scope.end_capture();
+
+        drop((source, counter));
+        graph.launch().unwrap();
+        assert_eq!(contents(&target), [1, 2, 3, 4]);
+        drop((scope, pool));
+        assert_eq!(sim.live_memory().len(), live - 2);
+    });
+}
+
+#[test]
+fn a_copy_of_a_host_slice_has_ended_when_its_borrow_does() {
+    for backend in [CudaBackend::pinned, CudaBackend::unified] {
+        Machine::new().run(|sim| {
+            let (theirs, both, mut block) = stream_and_block(CudaBackend::device);
+            let mut host = Memory::new(backend(0).unwrap()).alloc(16).unwrap();
+            let mut view = both.view_mut::<u32>(&mut block).unwrap();
+            let values = host.as_typed_mut::<u32>().unwrap();
+            theirs
+                .memcpy_dtoh(&view, CudarcHostSlice::new_mut(values))
+                .unwrap();
+            assert_eq!((&*values, sim.pending()), (&[1, 2, 3, 4][..], 0));
+            values.fill(7);
+            theirs
+                .memcpy_htod(CudarcHostSlice::new(values), &mut view)
+                .unwrap();
+            values.fill(0);
+            assert_eq!(contents(&block), [7; 4]);
+        });
+    }
+}
+
+#[test]
+fn a_host_slice_never_ends_up_in_a_graph() {
+    Machine::new().run(|sim| {
+        let (theirs, _, mut pinned) = stream_and_block(CudaBackend::pinned);
+        // SAFETY: the slice is used on one stream only.
+        unsafe { theirs.context().disable_event_tracking() };
+        let source = theirs.alloc_zeros::<u32>(4).unwrap();
+        begin_capture(&theirs);
+        let target = CudarcHostSlice::new_mut(pinned.as_typed_mut().unwrap());
+        let _ = theirs.memcpy_dtoh(&source, target);
+        assert!(end_capture(&theirs).is_none());
+        // That is the wait which invalidated the capture.
+        assert_eq!(sim.take_violations().len(), 1);
     });
 }

@@ -76,9 +76,13 @@ fn a_batch_is_one_call_in_whichever_form_the_driver_has() {
 /// Copies `count` separate bytes to a device in one batch, and checks them.
 fn copy_bytes_one_by_one(count: usize) {
     let bytes: Vec<u8> = (0..count).map(|at| (at % 251) as u8).collect();
-    let mut source = Memory::new(CudaBackend::pinned(0).unwrap()).alloc(count).unwrap();
+    let mut source = Memory::new(CudaBackend::pinned(0).unwrap())
+        .alloc(count)
+        .unwrap();
     source.write_at(0, &bytes).unwrap();
-    let mut rest = Memory::new(CudaBackend::device(0).unwrap()).alloc(count).unwrap();
+    let mut rest = Memory::new(CudaBackend::device(0).unwrap())
+        .alloc(count)
+        .unwrap();
     let mut pairs = Vec::new();
     for at in 0..count {
         let byte;
@@ -104,15 +108,20 @@ fn a_batch_that_would_crash_the_driver_is_split() {
 #[test]
 fn the_environment_bounds_batches_or_turns_them_off() {
     for (most, batches) in [(4, 3), (1, 0), (0, 0)] {
-        Machine::new().env("MEMORY_CUDA_MAX_BATCH", most).run(|sim| {
-            copy_bytes_one_by_one(10);
-            assert_eq!(sim.calls_to("MemcpyBatch"), batches);
-        });
+        Machine::new()
+            .env("MEMORY_CUDA_MAX_BATCH", most)
+            .run(|sim| {
+                copy_bytes_one_by_one(10);
+                assert_eq!(sim.calls_to("MemcpyBatch"), batches);
+            });
     }
     Machine::new().env("MEMORY_CUDA_MAX_BATCH", "few").run(|_| {
         let error = CudaBackend::device(0).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
-        assert!(error.to_string().contains("MEMORY_CUDA_MAX_BATCH"), "{error}");
+        assert!(
+            error.to_string().contains("MEMORY_CUDA_MAX_BATCH"),
+            "{error}"
+        );
     });
 }
 

@@ -101,8 +101,12 @@ fn a_subscriber_that_panics_does_not_cut_short_the_wait_for_lent_memory() {
         Machine::new().run(|sim| {
             let (mut device, pinned) = (block(CudaBackend::device), block(CudaBackend::pinned));
             sim.fail_calls_to("Synchronize");
-            let outcome = tracing::subscriber::with_default(Panicking, || work(&mut device, &pinned));
-            assert_eq!((outcome.unwrap_err().kind(), sim.pending()), (ErrorKind::Device, 0));
+            let outcome =
+                tracing::subscriber::with_default(Panicking, || work(&mut device, &pinned));
+            assert_eq!(
+                (outcome.unwrap_err().kind(), sim.pending()),
+                (ErrorKind::Device, 0)
+            );
         });
     }
 }

@@ -8,7 +8,6 @@ use memory_core_handles::internal::lock;
 use memory_core_handles::internal::{ForkStamp, record_all};
 use memory_core_handles::{
     Error, ErrorKind, Fence, NixlDescriptor, NixlMemType, Progress, Result, Signal, Span, Stream,
-    StreamSet,
 };
 use nixl_sys::{NixlError, OptArgs, XferDescList, XferOp, XferRequest, XferStatus};
 
@@ -95,11 +94,7 @@ impl Batch {
                 invalid(format!("{span:?} are not registered with {:?}", self.agent))
             })?;
         self.registrations.push(entry);
-        for stream in span.streams().map(StreamSet::to_vec).unwrap_or_default() {
-            if !self.streams.contains(&stream) {
-                self.streams.push(stream);
-            }
-        }
+        span.collect_streams(&mut self.streams);
         Ok(range)
     }
 

@@ -166,7 +166,7 @@ impl Tier {
         let mut pool = pool.max_waste(f64::INFINITY);
         let info = self.backend.info();
         let mut unit = info.granularity().max(info.alignment());
-        if let Some(paging) = self.backend.virtual_memory() {
+        if let Some(paging) = (self.backend.virtual_memory()).filter(|_| !info.prefers_chunks()) {
             let fine = 1 << (self.capacity / 64).clamp(1, 2 << 20).ilog2();
             unit = paging.page_size().max(info.alignment()).max(fine);
             pool = pool.step(unit);

@@ -56,6 +56,7 @@ unsafe impl Driver for Hip {
         fn unmap(address, size) = hipMemUnmap(address, size);
         fn destroy_stream(stream) = hipStreamDestroy(stream);
         fn synchronize_stream(stream) = hipStreamSynchronize(stream);
+        fn synchronize_device() = hipDeviceSynchronize();
         fn wait_event(stream, event) = hipStreamWaitEvent(stream, event, 0);
         fn record_event(event, stream) = hipEventRecord(event, stream);
         fn synchronize_event(event) = hipEventSynchronize(event);
@@ -71,6 +72,9 @@ unsafe impl Driver for Hip {
             splits_at_mappings: true,
             records_access: true,
             rerecords_events: false,
+            streams_know_device: true,
+            // Several releases keep released pages, or spend a file descriptor on each.
+            prefers_chunks: true,
         }
     }
 
@@ -132,6 +136,9 @@ unsafe impl Driver for Hip {
             unified: true,
             concurrent_unified: true,
             batches_pinned: true,
+            // The fix, github.com/ROCm/rocm-systems/pull/3176, is from February 2026. Later patches
+            // of 7.2 have it too, but the runtime's version does not tell them apart.
+            queries_in_capture: (self.version, self.minor) >= (7, 12),
         })
     }
 

@@ -51,6 +51,7 @@ fn start() -> Result<(Hip, u32)> {
     let mut hip = Hip {
         table: load()?,
         version: 0,
+        minor: 0,
     };
     let error = match hip.initialise() {
         Ok(0) => cannot_start(NO_DEVICE),

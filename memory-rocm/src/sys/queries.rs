@@ -8,10 +8,11 @@ use memory_gpu::{CallResult, Driver, abi, out_value, tolerate};
 
 use super::table::*;
 
-/// The runtime's functions and its major version, by which some numbers differ.
+/// The runtime's functions and its version, by which some numbers differ.
 pub(crate) struct Hip {
     pub(super) table: Table,
     pub(super) version: u32,
+    pub(super) minor: u32,
 }
 
 pub(super) fn page_properties(device: u32) -> hipMemAllocationProp {
@@ -40,6 +41,7 @@ impl Hip {
                 self.table.hipInit(0)?;
                 let version = out_value(0, |version| self.table.hipRuntimeGetVersion(version))?;
                 self.version = version.cast_unsigned() / 10_000_000;
+                self.minor = version.cast_unsigned() / 100_000 % 100;
             }
             Ok(count.max(0).cast_unsigned())
         }
@@ -54,10 +56,11 @@ impl Hip {
                 .and(t.hipMemUnmap)
                 .and(t.hipMemSetAccess)
                 .is_some();
-        // HIP 5 changed the layout of the properties along the way. On gfx12 a kernel can lose its
-        // writes to a page that has just been mapped (github.com/ROCm/rocm-systems/issues/11693).
+        // HIP 5 changed the layout of the properties along the way. 6.1 maps a whole reservation
+        // in place of a page, and hides the failure. On gfx12 a kernel can lose its writes to a page
+        // that has just been mapped (github.com/ROCm/rocm-systems/issues/11693).
         if !complete
-            || self.version < 6
+            || (self.version, self.minor) < (6, 2)
             || self.attribute(device, hipDeviceAttributeVirtualMemoryManagementSupported)? == 0
             || self.attribute(device, hipDeviceAttributeComputeCapabilityMajor)? == 12
         {

@@ -75,6 +75,7 @@ memory_gpu::function_table! {
     fn hipPointerGetAttributes(attributes: *mut hipPointerAttribute_t, address: *const c_void) -> c_int;
     fn hipStreamCreateWithFlags(stream: *mut hipStream_t, flags: c_uint) -> c_int;
     fn hipStreamDestroy(stream: hipStream_t) -> c_int;
+    fn hipDeviceSynchronize() -> c_int;
     fn hipStreamSynchronize(stream: hipStream_t) -> c_int;
     fn hipStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint) -> c_int;
     fn hipStreamIsCapturing(stream: hipStream_t, status: *mut c_int) -> c_int;

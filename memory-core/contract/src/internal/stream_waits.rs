@@ -34,7 +34,9 @@ pub fn join_streams(stream: &Stream, spans: &[Span<'_>]) -> Result<()> {
             let detail = "this region keeps no streams, so it could be freed while in use";
             Error::new(ErrorKind::Unsupported, "use on a stream", detail)
         })?;
-        follow_all(stream, &users.to_vec())?;
+        let mut others = Vec::new();
+        span.collect_streams(&mut others);
+        follow_all(stream, &others)?;
         users.insert(stream);
     }
     Ok(())

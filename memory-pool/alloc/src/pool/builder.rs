@@ -87,7 +87,7 @@ impl PoolBuilder {
         self
     }
 
-    /// How to grow. By default, by pages where the upstream has virtual memory.
+    /// How to grow. By default, by pages where the upstream has virtual memory, except on ROCm.
     pub fn growth(mut self, growth: Growth) -> Self {
         self.growth = Some(growth);
         self
@@ -198,7 +198,8 @@ impl PoolBuilder {
                 "the step must be from 1 byte to 1 TiB",
             ));
         }
-        match (self.growth, self.upstream.virtual_memory()) {
+        let preferred = (self.upstream.info().prefers_chunks()).then_some(Growth::Chunks);
+        match (self.growth.or(preferred), self.upstream.virtual_memory()) {
             (Some(Growth::Chunks), _) | (None, None) => Ok(Supply::Chunks { size: self.step }),
             (Some(Growth::Pages), None) => Err(self.refuse(
                 ErrorKind::Unsupported,

@@ -95,7 +95,11 @@ fn total(ask: impl FnMut(&mut Driver) -> usize) -> String {
 }
 
 fn vendor_named(name: &str) -> Vendor {
-    if name == "cuda" { Vendor::Nvidia } else { Vendor::Amd }
+    if name == "cuda" {
+        Vendor::Nvidia
+    } else {
+        Vendor::Amd
+    }
 }
 
 fn answer(request: &str) -> Option<String> {
@@ -141,13 +145,11 @@ fn answer(request: &str) -> Option<String> {
         ["live-handles"] => total(|driver| driver.live_handles()),
         ["pending"] => total(|driver| driver.pending()),
         ["pinned"] => total(|driver| driver.pinned_bytes()),
-        ["used", vendor, ordinal] => {
-            Call::lock(vendor_named(vendor))
-                .device(ordinal.parse().ok()?)
-                .ok()?
-                .used
-                .to_string()
-        }
+        ["used", vendor, ordinal] => Call::lock(vendor_named(vendor))
+            .device(ordinal.parse().ok()?)
+            .ok()?
+            .used
+            .to_string(),
         _ => return None,
     })
 }

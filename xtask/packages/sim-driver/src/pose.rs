@@ -51,7 +51,10 @@ pub(crate) struct Pose {
 impl Pose {
     /// The major and the minor part of the HIP version.
     pub(crate) fn hip_release(&self) -> (i32, i32) {
-        (self.hip_version / 10_000_000, self.hip_version / 100_000 % 100)
+        (
+            self.hip_version / 10_000_000,
+            self.hip_version / 100_000 % 100,
+        )
     }
 }
 

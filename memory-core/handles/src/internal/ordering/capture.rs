@@ -7,7 +7,7 @@
 use std::mem;
 
 use crate::Stream;
-use crate::internal::{retain_stream, stream_id};
+use crate::internal::{is_live_hold, retain_stream, stream_id};
 
 use super::capture_sets::{CapturedStream, Held, Set};
 use super::stream_state::Shortcut;
@@ -24,7 +24,11 @@ impl<B: Copy> PendingFrees<B> {
         streams: &[Stream],
         reusable: bool,
     ) {
-        if born_in.is_some() || tables.pending().is_capturing() {
+        let has_sets = !tables.pending().captures.sets.is_empty();
+        if born_in.is_some()
+            || tables.pending().is_capturing()
+            || has_sets && streams.iter().any(is_live_hold)
+        {
             free_in_set(tables, block, born_in, streams, reusable);
         } else {
             Self::free_behind(tables, block, streams, reusable);
@@ -65,7 +69,7 @@ impl<B: Copy> PendingFrees<B> {
     }
 }
 
-/// Frees a block that was allocated in a set, or while a capture runs.
+/// Frees a block that was allocated in a set or that a graph uses, or while a capture runs.
 fn free_in_set<T: FreeLists>(
     tables: &mut T,
     block: T::Block,
@@ -84,13 +88,14 @@ fn free_in_set<T: FreeLists>(
     };
     if let Some(set) = born_in.and_then(|id| captures.set(id)) {
         set.live = set.live.saturating_sub(1);
-        match set.scopes {
+        match set.holds.len() {
             0 => add_missing(&mut held.streams, &set.origins),
             _ => held.sets.push(set.id),
         }
         // The block keeps the origins alive, so none is destroyed here.
-        captures.sets.retain(|set| set.scopes + set.live > 0);
+        captures.sets.retain(|set| set.holds.len() + set.live > 0);
     }
+    captures.adopt(&mut held);
     hold_or_free(tables, held);
 }
 
@@ -155,6 +160,7 @@ fn add_missing<I: PartialEq + Clone>(items: &mut Vec<I>, more: &[I]) {
 pub(super) fn begin<T: FreeLists>(
     tables: &mut T,
     stream: &Stream,
+    hold: &Stream,
     shared: Option<SetId>,
 ) -> (SetId, SetId, Vec<Stream>) {
     tables.pending().shortcut = Shortcut::NONE;
@@ -163,13 +169,13 @@ pub(super) fn begin<T: FreeLists>(
     captures.last_id = next.filter(|id| id.get() < 1 << 31).unwrap_or(SetId::MIN);
     let (capture, id) = (captures.last_id, shared.unwrap_or(captures.last_id));
     if let Some(set) = captures.set(id) {
-        set.scopes += 1;
+        set.holds.push(stream_id(hold));
         add_missing(&mut set.origins, &[retain_stream(stream)]);
     } else {
         captures.sets.push(Set {
             id,
             origins: vec![retain_stream(stream)],
-            scopes: 1,
+            holds: vec![stream_id(hold)],
             live: 0,
         });
     }
@@ -224,17 +230,19 @@ pub(super) fn end_capture<T: FreeLists>(tables: &mut T, capture: SetId) -> Vec<C
 
 /// Ends one scope of a set. After the last, the blocks go back behind the set's origins. Returns
 /// streams that must be dropped outside the lock.
-pub(super) fn end_scope<T: FreeLists>(tables: &mut T, id: SetId) -> Vec<Stream> {
+pub(super) fn end_scope<T: FreeLists>(tables: &mut T, id: SetId, hold: &Stream) -> Vec<Stream> {
     let captures = &mut tables.pending().captures;
     let Some(set) = captures.set(id) else {
         return Vec::new();
     };
-    set.scopes -= 1;
+    if let Some(at) = set.holds.iter().position(|&it| it == stream_id(hold)) {
+        set.holds.swap_remove(at);
+    }
     let origins = set.origins.clone();
-    if set.scopes > 0 {
+    if !set.holds.is_empty() {
         return origins;
     }
-    captures.sets.retain(|set| set.scopes + set.live > 0);
+    captures.sets.retain(|set| set.holds.len() + set.live > 0);
     let is_unheld = |_: &mut PendingFrees<T::Block>, held: &mut Held<T::Block>| {
         if held.sets.contains(&id) {
             held.sets.retain(|&set| set != id);

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use super::ListId;
 use crate::Stream;
-use crate::internal::retain_stream;
+use crate::internal::{retain_stream, stream_id};
 
 /// Names a set of blocks, or a capture. It is below 2³¹.
 pub type SetId = NonZeroU32;
@@ -31,7 +31,8 @@ pub(super) struct Set {
     pub(super) id: SetId,
     /// The streams on which its graphs were captured.
     pub(super) origins: Vec<Stream>,
-    pub(super) scopes: usize,
+    /// The id of the `GraphHold` of each of its scopes.
+    pub(super) holds: Vec<usize>,
     /// Its blocks that the program has not freed. The last launch may still be using them.
     pub(super) live: usize,
 }
@@ -75,6 +76,21 @@ impl<B> Captures<B> {
 
     pub(super) fn set(&mut self, id: SetId) -> Option<&mut Set> {
         self.sets.iter_mut().find(|set| set.id == id)
+    }
+
+    /// Replaces each `GraphHold` of a scope of this pool by its set, which can do more than wait
+    /// for it: it reuses the block in the same capture, and in one that shares the set.
+    pub(super) fn adopt(&self, held: &mut Held<B>) {
+        held.streams.retain(|stream| {
+            let mut is_own = false;
+            for set in (self.sets.iter()).filter(|set| set.holds.contains(&stream_id(stream))) {
+                is_own = true;
+                if !held.sets.contains(&set.id) {
+                    held.sets.push(set.id);
+                }
+            }
+            !is_own
+        });
     }
 
     pub(super) fn origins(&self) -> impl Iterator<Item = &Stream> {

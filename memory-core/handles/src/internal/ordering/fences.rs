@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::time::Duration;
 
-use crate::internal::{Backoff, queue_of, retain_stream, stream_id};
+use crate::internal::{Backoff, is_live_hold, queue_of, retain_stream, stream_id};
 use crate::{Deadline, Error, Fence, Progress, Result, Stream};
 
 use super::stream_state::Shortcut;
@@ -133,7 +133,7 @@ impl<T: FreeLists> Fences<'_, T> {
             match self.poll_all(except, &mut running)? {
                 Outcome::Running if !deadline.has_passed() => {
                     let next = running.get(round % running.len().max(1));
-                    wait_briefly(next, deadline, &mut backoff);
+                    self.wait_briefly(next, deadline, &mut backoff);
                     round += 1;
                 }
                 outcome => return Ok(outcome),
@@ -165,7 +165,10 @@ impl<T: FreeLists> Fences<'_, T> {
 
     /// Fences a stream, and returns the stamp that its frees had, unless they are complete.
     fn start_wait(&self, id: usize, effort: Effort) -> Option<Stamp> {
-        let stamp = self.0.lock().pending().find(id)?.in_flight.newest;
+        let stamp = (self.0.lock().pending().find(id))
+            .filter(|state| !is_live_hold(&state.stream))?
+            .in_flight
+            .newest;
         self.poll_one(id, effort);
         self.is_in_flight(id, stamp).then_some(stamp)
     }
@@ -188,7 +191,18 @@ impl<T: FreeLists> Fences<'_, T> {
             if failures == MOST_FAILURES || is_capturing || deadline.has_passed() {
                 return false;
             }
-            wait_briefly(polled.oldest.as_ref(), deadline, &mut backoff);
+            self.wait_briefly(polled.oldest.as_ref(), deadline, &mut backoff);
+        }
+    }
+
+    /// The next poll tells how the wait ended.
+    fn wait_briefly(&self, fence: Option<&Fence>, deadline: Deadline, backoff: &mut Backoff) {
+        let has_passed = fence.is_some_and(|fence| {
+            let slice = deadline.min(WAIT_SLICE.into());
+            WaitGuard::enter(self.0).is_some_and(|_guard| fence.wait(slice).is_ok())
+        });
+        if !has_passed {
+            backoff.pause(deadline);
         }
     }
 
@@ -290,7 +304,9 @@ impl<'a, T: FreeLists> TakenFences<'a, T> {
         let pending = Some(tables.pending()).filter(|pending| !pending.is_capturing())?;
         pending.shortcut = Shortcut::NONE;
         let state = pending.find(id)?;
-        let is_skipped = effort == Effort::Waiting && state.waiting.is_empty();
+        // No wait would get back what a graph holds.
+        let is_skipped =
+            is_live_hold(&state.stream) || effort == Effort::Waiting && state.waiting.is_empty();
         polled.busy = state.is_polled && !is_skipped;
         if state.is_polled || is_skipped {
             return None;
@@ -361,9 +377,21 @@ impl<T: FreeLists> Drop for TakenFences<'_, T> {
     }
 }
 
-fn wait_briefly(fence: Option<&Fence>, deadline: Deadline, backoff: &mut Backoff) {
-    // The next poll tells how the wait ended.
-    if fence.is_none_or(|fence| fence.wait(deadline.min(WAIT_SLICE.into())).is_err()) {
-        backoff.pause(deadline);
+/// Keeps a capture from beginning while a thread waits for a fence.
+struct WaitGuard<'a, T: FreeLists>(&'a SpinLock<T>);
+
+impl<'a, T: FreeLists> WaitGuard<'a, T> {
+    /// `None` if a capture has begun.
+    fn enter(lock: &'a SpinLock<T>) -> Option<Self> {
+        let mut tables = lock.lock();
+        let pending = Some(tables.pending()).filter(|pending| !pending.is_capturing())?;
+        pending.waiting_threads += 1;
+        Some(Self(lock))
+    }
+}
+
+impl<T: FreeLists> Drop for WaitGuard<'_, T> {
+    fn drop(&mut self) {
+        self.0.lock().pending().waiting_threads -= 1;
     }
 }

@@ -75,6 +75,8 @@ pub struct PendingFrees<B> {
     pub(super) vacant_lists: Vec<ListId>,
     /// Rises whenever memory gets past a fence.
     pub(super) releases: u64,
+    /// The threads that are waiting for a fence, which they have not taken.
+    pub(super) waiting_threads: usize,
     pub(super) captures: Captures<B>,
 }
 
@@ -94,6 +96,7 @@ impl<B: Copy> PendingFrees<B> {
             lists: 0,
             vacant_lists: Vec::new(),
             releases: 0,
+            waiting_threads: 0,
             captures: Captures::new(),
         }
     }
@@ -107,6 +110,11 @@ impl<B: Copy> PendingFrees<B> {
     #[inline(always)]
     pub fn is_capturing(&self) -> bool {
         !self.captures.running.is_empty()
+    }
+
+    /// Whether a thread is recording, polling or waiting for a fence.
+    pub(super) fn is_asking_driver(&self) -> bool {
+        self.waiting_threads > 0 || self.streams.iter().any(|state| state.is_polled)
     }
 
     pub fn waiting_bytes(&self) -> usize {

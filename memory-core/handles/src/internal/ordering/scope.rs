@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::internal::{Backoff, queue_of, retain_stream};
+use crate::internal::{Backoff, GraphHold, queue_of, retain_stream};
 use crate::{Deadline, Stream};
 
 use super::{DEFAULT_WAIT, Fences, FreeLists, SetId, capture};
@@ -30,13 +30,23 @@ pub trait CaptureHost: Send + Sync + 'static {
 
 /// The steps of a scope, on either kind of pool.
 trait Steps: Send + Sync {
-    fn begin(&self, stream: &Stream, shared: Option<SetId>) -> Option<(SetId, SetId)>;
+    fn begin(
+        &self,
+        stream: &Stream,
+        hold: &Stream,
+        shared: Option<SetId>,
+    ) -> Option<(SetId, SetId)>;
     fn end_capture(&self, capture: SetId);
-    fn end_scope(&self, set: SetId);
+    fn end_scope(&self, set: SetId, hold: &Stream);
 }
 
 impl<H: CaptureHost> Steps for H {
-    fn begin(&self, stream: &Stream, shared: Option<SetId>) -> Option<(SetId, SetId)> {
+    fn begin(
+        &self,
+        stream: &Stream,
+        hold: &Stream,
+        shared: Option<SetId>,
+    ) -> Option<(SetId, SetId)> {
         let tables = self.tables()?;
         let deadline = Deadline::from(DEFAULT_WAIT);
         self.suspend();
@@ -46,10 +56,10 @@ impl<H: CaptureHost> Steps for H {
         // A graph may be launched on any stream, so it gets only idle memory. This is the last
         // chance to make more of it.
         Fences(tables).wait_all(deadline);
-        let (capture, set, _streams) = capture::begin(&mut *tables.lock(), stream, shared);
+        let (capture, set, _streams) = capture::begin(&mut *tables.lock(), stream, hold, shared);
         let is_busy = || {
             let mut tables = tables.lock();
-            H::is_busy(&tables) || tables.pending().streams.iter().any(|it| it.is_polled)
+            H::is_busy(&tables) || tables.pending().is_asking_driver()
         };
         let mut backoff = Backoff::new();
         while is_busy() && backoff.pause(deadline) {}
@@ -63,9 +73,9 @@ impl<H: CaptureHost> Steps for H {
         }
     }
 
-    fn end_scope(&self, set: SetId) {
+    fn end_scope(&self, set: SetId, hold: &Stream) {
         if let Some(tables) = self.tables() {
-            let _streams = capture::end_scope(&mut *tables.lock(), set);
+            let _streams = capture::end_scope(&mut *tables.lock(), set, hold);
             self.after_scope();
         }
     }
@@ -104,6 +114,9 @@ pub fn find_members<T: FreeLists>(tables: &SpinLock<T>, streams: &[Stream]) {
 
 /// Holds the memory of a captured graph. It comes from a pool's `begin_capture`.
 ///
+/// It holds the blocks that the pool hands out in the capture, and any memory at all that this
+/// library's `copy_on`, `fill_on`, `prefetch` or views for cudarc put into the graph.
+///
 /// Keep it for as long as the graph can be launched. When it is dropped its blocks go back behind
 /// the captured stream, so launches on any other stream must have finished by then.
 #[must_use = "dropping the scope lets the pool reuse the graph's memory"]
@@ -111,6 +124,8 @@ pub struct CaptureScope {
     host: Arc<dyn Steps>,
     set: Option<SetId>,
     running: Option<SetId>,
+    /// A [`GraphHold`].
+    hold: Stream,
 }
 
 impl CaptureScope {
@@ -120,8 +135,21 @@ impl CaptureScope {
     }
 
     fn begin_in(host: Arc<dyn Steps>, stream: &Stream, shared: Option<SetId>) -> Self {
-        let (running, set) = host.begin(stream, shared).unzip();
-        Self { host, set, running }
+        let hold = queue_of(stream).begin_scope(GraphHold::for_capture(stream));
+        let mut scope = Self {
+            host,
+            set: None,
+            running: None,
+            hold,
+        };
+        scope.graph().add_scope();
+        (scope.running, scope.set) = scope.host.begin(stream, &scope.hold, shared).unzip();
+        scope
+    }
+
+    fn graph(&self) -> &GraphHold {
+        let graph = self.hold.queue();
+        graph.expect("a queue gives back a hold that it was given")
     }
 
     /// Prepares for the capture of another graph, which reuses the blocks that this one has freed.
@@ -137,6 +165,8 @@ impl CaptureScope {
     /// holding its blocks, including those that are freed later.
     pub fn end_capture(&mut self) {
         if let Some(capture) = self.running.take() {
+            self.graph().end_capture();
+            queue_of(self.graph().origin()).end_scoped_capture(&self.hold);
             self.host.end_capture(capture);
         }
     }
@@ -146,8 +176,9 @@ impl Drop for CaptureScope {
     fn drop(&mut self) {
         self.end_capture();
         if let Some(set) = self.set {
-            self.host.end_scope(set);
+            self.host.end_scope(set, &self.hold);
         }
+        self.graph().end_scope();
     }
 }
 

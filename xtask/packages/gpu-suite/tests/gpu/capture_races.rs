@@ -83,7 +83,10 @@ fn polling_an_earlier_fence_leaves_the_capture_intact(rig: &Rig) -> Result<()> {
     gpu.fill_on(&stream, &mut block, 1)?;
     let fences = [stream.record()?, stream.record()?, stream.record()?];
     capture(rig, &stream, |_| {
-        assert!(matches!(fences[0].poll(), Progress::Running | Progress::Done));
+        assert!(matches!(
+            fences[0].poll(),
+            Progress::Running | Progress::Done
+        ));
         // Where these cannot be answered, they must neither hang nor be remembered.
         let _ = fences[0].wait(Duration::from_millis(2));
         let _ = fences[1].wait(Deadline::NEVER);
@@ -101,7 +104,8 @@ fn an_earlier_fence_can_be_waited_for_where_the_driver_allows(rig: &Rig) -> Resu
     let is_new_hip = std::env::var_os("MEMORY_SIM_HIP_VERSION").is_some();
     let waits = |_: &_| Ok([first.wait(Deadline::NEVER), other.wait_for(&second)]);
     for outcome in capture(rig, &stream, waits)?.1 {
-        let expected = (rig.vendor == Vendor::Rocm && !is_new_hip).then_some(ErrorKind::Unsupported);
+        let expected =
+            (rig.vendor == Vendor::Rocm && !is_new_hip).then_some(ErrorKind::Unsupported);
         assert_eq!(outcome.err().map(|error| error.kind()), expected);
     }
     Ok(())

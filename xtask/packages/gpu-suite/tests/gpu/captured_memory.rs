@@ -69,7 +69,11 @@ fn held_in_a_pool<T>(
     keep: impl Fn(Block) -> Result<T>,
 ) -> Result<()> {
     let (gpu, pool) = (rig.gpu()?, rig.pool(target, 4 * MIB)?);
-    let scoped = if scoped == target { pool.clone() } else { rig.pool(scoped, 4 * MIB)? };
+    let scoped = if scoped == target {
+        pool.clone()
+    } else {
+        rig.pool(scoped, 4 * MIB)?
+    };
     let stream = gpu.create_stream()?;
     let source = patterned(&rig.memory(Class::Device)?, 1, MIB)?;
     let mut block = pool.alloc(MIB)?;
@@ -106,7 +110,12 @@ fn a_block_of_another_pool_is_held(rig: &Rig) -> Result<()> {
 
 fn splitting_and_detaching_do_not_end_the_hold(rig: &Rig) -> Result<()> {
     for scoped in [Class::Device, Class::Pinned] {
-        held_in_a_pool(rig, Class::Device, scoped, |block| Ok(block.split_at(4096)?))?;
+        held_in_a_pool(
+            rig,
+            Class::Device,
+            scoped,
+            |block| Ok(block.split_at(4096)?),
+        )?;
         held_in_a_pool(rig, Class::Device, scoped, |mut block| {
             block.detach_streams(PATIENCE).map(|()| block)
         })?;
@@ -128,7 +137,10 @@ fn a_block_of_a_block_pool_is_held(rig: &Rig) -> Result<()> {
         capture(rig, &stream, |_| gpu.fill_on(&stream, &mut block, 1))?;
         scope.end_capture();
         drop(block);
-        assert_eq!(blocks.alloc("second").unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(
+            blocks.alloc("second").unwrap_err().kind(),
+            ErrorKind::OutOfMemory
+        );
         drop(scope);
         blocks.alloc("second")?;
     }
@@ -165,10 +177,16 @@ fn a_block_with_no_pool_is_freed_when_the_scope_ends(rig: &Rig) -> Result<()> {
 fn two_pools_in_one_capture_each_reuse_their_own_blocks(rig: &Rig) -> Result<()> {
     let gpu = rig.gpu()?;
     let stream = gpu.create_stream()?;
-    let pools = [rig.pool(Class::Device, 2 * MIB)?, rig.pool(Class::Device, 2 * MIB)?];
+    let pools = [
+        rig.pool(Class::Device, 2 * MIB)?,
+        rig.pool(Class::Device, 2 * MIB)?,
+    ];
     let _scopes = pools.each_ref().map(|pool| pool.begin_capture(&stream));
     let fill = |pool| gpu.fill_on(&stream, &mut on_stream(pool, &stream, MIB)?, 1);
-    capture(rig, &stream, |_| pools.iter().cycle().take(20).try_for_each(fill)).map(drop)
+    capture(rig, &stream, |_| {
+        pools.iter().cycle().take(20).try_for_each(fill)
+    })
+    .map(drop)
 }
 
 fn a_read_waits_for_the_stream_on_which_the_graph_is_launched(rig: &Rig) -> Result<()> {

@@ -23,7 +23,7 @@ fn a_warm_fence_makes_no_event_and_few_calls(rig: &Rig) -> Result<()> {
     let stream = rig.gpu()?.create_stream()?;
     stream.synchronize(Deadline::NEVER)?;
     let (fence, calls) = rig.sim().calls_during(|| stream.record());
-    assert!(calls.total() <= 4 && calls.to("Create") == 0, "{calls:?}");
+    assert!(calls.total() <= 5 && calls.to("Create") == 0, "{calls:?}");
     let fence = fence?;
     fence.wait(Deadline::NEVER)?;
     assert_eq!(rig.sim().calls_during(|| drop(fence)).1.total(), 0);

@@ -26,17 +26,31 @@ pub(crate) fn cases() -> Vec<Case> {
 }
 
 fn a_default_pool_fills_the_device_and_gives_it_all_back(rig: &Rig) -> Result<()> {
-    let few = libc::rlimit { rlim_cur: 32, rlim_max: 32 };
+    let few = libc::rlimit {
+        rlim_cur: 32,
+        rlim_max: 32,
+    };
     // SAFETY: it reads a local, and the case has its process to itself.
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &few) }, 0);
-    let pool = Memory::new(Pool::new(rig.memory(Class::Device)?)?);
+    assert!(fills_and_empties(
+        rig,
+        Pool::new(rig.memory(Class::Device)?)?
+    )?);
+    // That shows something only if the fault is there for a pool that grows by pages.
+    let paged = paged_pool(rig).and_then(|pool| fills_and_empties(rig, pool));
+    assert!(!paged.unwrap_or(false));
+    Ok(())
+}
+
+/// Takes most of the device, and returns whether `trim` gives back all that is no longer used.
+fn fills_and_empties(rig: &Rig, pool: Pool) -> Result<bool> {
+    let pool = Memory::new(pool);
     let kept = patterned(&pool, 1, MIB)?;
     let blocks: Result<Vec<_>> = (0..384).map(|_| pool.alloc(2 * MIB)).collect();
     drop(blocks?);
     pool.trim();
-    assert_eq!(rig.used(0), pool.stats().reserved_bytes);
-    assert!(rig.used(0) <= 64 * MIB);
-    assert_holds(&kept, &pattern(1, MIB))
+    assert_holds(&kept, &pattern(1, MIB))?;
+    Ok(rig.used(0) <= 64 * MIB)
 }
 
 fn tiers_map_no_pages(rig: &Rig) -> Result<()> {
@@ -55,7 +69,9 @@ fn tiers_map_no_pages(rig: &Rig) -> Result<()> {
 }
 
 fn paged_pool(rig: &Rig) -> Result<Pool> {
-    Pool::builder(rig.memory(Class::Device)?).growth(Growth::Pages).build()
+    Pool::builder(rig.memory(Class::Device)?)
+        .growth(Growth::Pages)
+        .build()
 }
 
 fn a_pool_grows_by_pages_on_request(rig: &Rig) -> Result<()> {

@@ -16,7 +16,9 @@ pub(crate) fn cases() -> Vec<Case> {
     let fault = case!(after_a_kernel_faults_everything_fails_and_nothing_hangs);
     vec![
         case!(a_kernel_works_on_pooled_pinned_and_unified_memory).only_for(Vendor::Cuda),
-        fault.only_for(Vendor::Cuda).on(&[LATE, RANDOM, NVLINK, EXTERNAL_DEVICE]),
+        fault
+            .only_for(Vendor::Cuda)
+            .on(&[LATE, RANDOM, NVLINK, EXTERNAL_DEVICE]),
         case!(a_blocking_copy_that_meets_a_dead_context_is_an_error)
             .only_for(Vendor::Cuda)
             .only_on(&[LATE, NVLINK, EXTERNAL_DEVICE]),

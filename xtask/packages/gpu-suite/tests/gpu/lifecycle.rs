@@ -86,7 +86,10 @@ fn g1_the_stub_library_is_named(rig: &Rig) -> Result<()> {
 }
 
 fn the_stub_does_not_hide_a_driver(rig: &Rig) -> Result<()> {
-    assert_holds(&patterned(&rig.memory(Class::Device)?, 1, 64)?, &pattern(1, 64))
+    assert_holds(
+        &patterned(&rig.memory(Class::Device)?, 1, 64)?,
+        &pattern(1, 64),
+    )
 }
 
 fn g1_a_missing_symbol_is_named_and_the_rest_works(rig: &Rig) -> Result<()> {
@@ -189,7 +192,10 @@ fn a_blocking_copy_that_a_driver_refuses_as_it_shuts_down_is_an_error(rig: &Rig)
         let mut block = patterned(&rig.memory(Class::Device)?, 1, MIB)?;
         rig.sim().shut_down();
         // Nothing was queued, so there is nothing to hold the borrowed memory for.
-        assert_eq!(block.fill_bytes(0).unwrap_err().kind(), ErrorKind::Unavailable);
+        assert_eq!(
+            block.fill_bytes(0).unwrap_err().kind(),
+            ErrorKind::Unavailable
+        );
         assert!(block.read_at(0, &mut [0u8; 8]).is_err());
         Ok(())
     })

@@ -77,7 +77,7 @@ fn a_warm_replay_of_a_real_trace_makes_none(rig: &Rig) -> Result<()> {
 }
 
 fn each_step_is_one_physical_handle(rig: &Rig) -> Result<()> {
-    let builder = Pool::builder(rig.memory(Class::Device)?).step(128 * MIB);
+    let builder = rig.pool_builder(Class::Device)?.step(128 * MIB);
     let pool = Memory::new(builder.build()?);
     let (block, growth) = rig.sim().calls_during(|| pool.alloc(GIB));
     drop(block?);

@@ -81,6 +81,11 @@ fn a_block_passes_between_the_streams_of_a_capture(rig: &Rig) -> Result<()> {
     let mut second = on_stream(&memory, &origin, MIB)?;
     let capture = Capture::begin(rig.vendor, &origin);
     capture.fork(&side);
+    // SAFETY: both blocks outlive the one launch.
+    unsafe { gpu.allow_unscoped_capture(&origin) }?;
+    assert!(gpu.fill_on(&side, &mut first, 0).is_err());
+    // SAFETY: likewise.
+    unsafe { gpu.allow_unscoped_capture(&side) }?;
     gpu.fill_on(&origin, &mut first, 1)?;
     gpu.copy_on(&side, &first, &mut second)?;
     gpu.fill_on(&origin, &mut first, 2)?;
@@ -89,5 +94,12 @@ fn a_block_passes_between_the_streams_of_a_capture(rig: &Rig) -> Result<()> {
     // SAFETY: both blocks are held back for this stream.
     unsafe { graph.launch(&origin) };
     assert_holds(&first, &[2; MIB])?;
-    assert_holds(&second, &[1; MIB])
+    assert_holds(&second, &[1; MIB])?;
+    // SAFETY: it is refused, since there is no capture.
+    assert!(unsafe { gpu.allow_unscoped_capture(&origin) }.is_err());
+    // The promise was for that capture only.
+    let capture = Capture::begin(rig.vendor, &origin);
+    assert!(gpu.fill_on(&origin, &mut first, 3).is_err());
+    capture.end().expect("the capture is intact");
+    Ok(())
 }

@@ -12,7 +12,7 @@ use memory_core::Result;
 use memory_core::prelude::*;
 use memory_cuda::Gpu;
 use memory_disk::DiskBackend;
-use memory_pool::Pool;
+use memory_pool::{Growth, Pool, PoolBuilder};
 use sim_harness::Sim;
 
 pub(crate) const MIB: usize = 1 << 20;
@@ -78,8 +78,17 @@ impl Rig {
         opened.collect()
     }
 
+    /// A pool that grows by pages wherever it can, which on ROCm has to be asked for.
+    pub(crate) fn pool_builder(&self, class: Class) -> Result<PoolBuilder> {
+        let memory = self.memory(class)?;
+        let growth = memory
+            .virtual_memory()
+            .map_or(Growth::Chunks, |_| Growth::Pages);
+        Ok(Pool::builder(memory).growth(growth))
+    }
+
     pub(crate) fn pool(&self, class: Class, limit: usize) -> Result<Memory<Pool>> {
-        Pool::builder(self.memory(class)?)
+        self.pool_builder(class)?
             .limit(limit)
             .build()
             .map(Memory::new)

@@ -94,9 +94,6 @@ impl Driver {
         let Some(work) = event.work.clone() else {
             return Ok(());
         };
-        if self.later_capture(event).is_some() {
-            return Err(Error::CaptureIsolation);
-        }
         match (event.capture, self.streams[&stream].capture) {
             (Some(capture), _) => self.join_capture(capture, stream, &work),
             (None, Some(_)) if external => Ok(()),
@@ -105,6 +102,7 @@ impl Driver {
                 Error::CaptureIsolation,
                 "an outside event is awaited",
             )),
+            (None, None) if self.later_capture(event).is_some() => Err(Error::CaptureIsolation),
             (None, None) if external => Err(Error::InvalidValue),
             (None, None) => {
                 merge(&mut self.stream_mut(stream).clock, &work);
@@ -116,7 +114,9 @@ impl Driver {
     fn observe_event(&mut self, handle: Handle) -> Result<Clock> {
         let event = self.event(handle)?;
         // The fix, github.com/ROCm/rocm-systems/pull/3176, is from February 2026.
-        let later = self.later_capture(event).filter(|_| POSE.hip_release() < (7, 12));
+        let later = self
+            .later_capture(event)
+            .filter(|_| POSE.hip_release() < (7, 12));
         if let Some(capture) = event.capture.or(later) {
             return Err(self.spoil(
                 capture,

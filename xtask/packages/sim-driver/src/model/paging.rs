@@ -187,7 +187,9 @@ impl Driver {
         }
         // HIP 7.2 keeps a page until its addresses are freed:
         // github.com/ROCm/legacy-rocm-build/issues/6021.
-        let kept_by = reserved.filter(|_| self.is_hip((7, 2))).map(|found| found.start);
+        let kept_by = reserved
+            .filter(|_| self.is_hip((7, 2)))
+            .map(|found| found.start);
         let before = self.mappings.range(..start + len).next_back();
         insist(
             before.is_none_or(|(at, mapping)| at + mapping.len <= start),

@@ -72,7 +72,10 @@ impl Driver {
         require(!copies.is_empty())?;
         // The size that is known to have crashed it: github.com/vllm-project/vllm/issues/49276.
         if self.vendor == Vendor::Nvidia && POSE.cuda_version == 13_000 && copies.len() >= 51_828 {
-            return Err(refuse(Error::Unknown, "so large a batch crashes this driver"));
+            return Err(refuse(
+                Error::Unknown,
+                "so large a batch crashes this driver",
+            ));
         }
         let stream = self.stream_in_context(stream)?;
         self.forbid_on_captured(stream)?;
