@@ -4,6 +4,7 @@
 use std::mem;
 
 use memory_core_handles::Result;
+use memory_core_handles::internal::is_live_hold;
 use memory_pool_staging::internal::copy_through_heap;
 
 use super::maintenance::MaintenanceGuard;
@@ -62,7 +63,9 @@ fn plan_moves(table: &mut PoolTable) -> Vec<(RawBlock, RawBlock)> {
     let mut movable: Vec<Vec<u32>> = vec![Vec::new(); table.chunks.len()];
     for (id, record) in (0..).zip(table.records.all()) {
         // A graph has the addresses of its blocks built in.
-        if record.state == BlockState::Unpinned && !table.capture_sets.contains_key(&id) {
+        let is_in_a_graph = table.capture_sets.contains_key(&id)
+            || (table.unpinned_streams.get(&id)).is_some_and(|on| on.iter().any(is_live_hold));
+        if record.state == BlockState::Unpinned && !is_in_a_graph {
             movable[table.unpinned_positions[id as usize].chunk as usize].push(id);
         }
     }

@@ -4,7 +4,7 @@ use gpu_suite::Class;
 use memory_core::Result;
 use memory_core::prelude::*;
 use memory_cuda::Location;
-use memory_pool::TensorBlockPool;
+use memory_pool::{TensorBlockPool, Tiers};
 
 use crate::capture::{assert_untouched, capture, launch, take_the_rest};
 use crate::case::{Case, LATE, case};
@@ -17,6 +17,9 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(an_earlier_block_that_is_freed_after_the_capture_is_held),
         case!(a_block_of_another_pool_is_held),
         case!(a_block_of_a_block_pool_is_held),
+        case!(defragment_leaves_a_graphs_block_where_it_is),
+        case!(a_tier_does_not_reuse_the_place_of_a_buffer_that_a_graph_uses),
+        case!(a_small_block_stays_out_of_the_thread_caches),
         case!(a_block_with_no_pool_is_freed_when_the_scope_ends).only_on(&[LATE]),
         case!(splitting_and_detaching_do_not_end_the_hold),
         case!(two_pools_in_one_capture_each_reuse_their_own_blocks),
@@ -143,6 +146,76 @@ fn a_block_of_a_block_pool_is_held(rig: &Rig) -> Result<()> {
         );
         drop(scope);
         blocks.alloc("second")?;
+    }
+    Ok(())
+}
+
+fn defragment_leaves_a_graphs_block_where_it_is(rig: &Rig) -> Result<()> {
+    let gpu = rig.gpu()?;
+    let stream = gpu.create_stream()?;
+    let builder = TensorBlockPool::builder(rig.memory(Class::Device)?, MIB);
+    let pool = builder.chunk_blocks(2).build()?;
+    let (mut kept, mut fillers) = (Vec::new(), Vec::new());
+    for _ in 0..2 {
+        kept.push(pool.alloc("kept")?);
+        fillers.push(pool.alloc("filler")?);
+    }
+    let mut scope = pool.begin_capture(&stream);
+    let fill = |block| gpu.fill_on(&stream, block, 1);
+    capture(rig, &stream, |_| kept.iter_mut().try_for_each(fill))?;
+    scope.end_capture();
+    drop(fillers);
+    let _handles: Vec<_> = kept.into_iter().map(|block| block.unpin()).collect();
+    assert_eq!(pool.defragment()?, 0);
+    drop(scope);
+    assert_eq!(pool.defragment()?, 1);
+    Ok(())
+}
+
+fn a_tier_does_not_reuse_the_place_of_a_buffer_that_a_graph_uses(rig: &Rig) -> Result<()> {
+    let (gpu, pool) = (rig.gpu()?, rig.pool(Class::Device, 4 * MIB)?);
+    let stream = gpu.create_stream()?;
+    let builder = Tiers::builder().tier(rig.memory(Class::Device)?, 4 * MIB);
+    let tiers = builder.tier(rig.memory(Class::Pinned)?, 64 * MIB).build()?;
+    let mut pin = tiers.alloc(MIB)?;
+    let mut scope = pool.begin_capture(&stream);
+    let (graph, ()) = capture(rig, &stream, |_| gpu.fill_on(&stream, &mut pin, 0xee))?;
+    scope.end_capture();
+    let _spilled = pin.unpin();
+    let buffer = |seed| {
+        let mut pin = tiers.alloc(MIB)?;
+        pin.write_at(0, &pattern(seed, MIB))?;
+        launch(&graph, &stream);
+        stream.synchronize(PATIENCE).map(|()| pin.unpin())
+    };
+    let buffers = (0..12).map(buffer).collect::<Result<Vec<_>>>()?;
+    for (seed, buffer) in buffers.iter().enumerate() {
+        assert_holds(&buffer.read()?, &pattern(seed, MIB))?;
+    }
+    Ok(())
+}
+
+fn a_small_block_stays_out_of_the_thread_caches(rig: &Rig) -> Result<()> {
+    let gpu = rig.gpu()?;
+    let stream = gpu.create_stream()?;
+    let pools = [
+        rig.pool(Class::Device, 2 * MIB)?,
+        rig.pool(Class::Device, 2 * MIB)?,
+    ];
+    for (scoped, detaches) in [(0, false), (0, true), (1, false), (1, true)] {
+        let mut block = on_stream(&pools[0], &stream, 4096)?;
+        let address = block.addr();
+        let mut scope = pools[scoped].begin_capture(&stream);
+        capture(rig, &stream, |_| gpu.fill_on(&stream, &mut block, 1))?;
+        scope.end_capture();
+        if detaches {
+            block.detach_streams(PATIENCE)?;
+        }
+        drop(block);
+        let take = || on_stream(&pools[0], &stream, 4096).ok();
+        let rest: Vec<_> = std::iter::from_fn(take).collect();
+        assert_eq!(rest.len(), 2 * MIB / 4096 - 1);
+        assert!(rest.iter().all(|other| other.addr() != address));
     }
     Ok(())
 }
