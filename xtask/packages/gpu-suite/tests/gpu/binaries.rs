@@ -23,9 +23,11 @@ pub(crate) fn cases() -> Vec<Case> {
             .needs(&[Need::Simulator, Need::Variables(&[REPLAY])]),
         case!(replay_runs_a_cache_over_gpu_pinned_and_disk).needs(&[Need::Variables(&[REPLAY])]),
         case!(replay_uses_the_streams_that_it_is_asked_for).needs(&[Need::Variables(&[REPLAY])]),
+        // That takes growth by pages, which is not the default on ROCm.
         case!(real_traces_fit_one_percent_above_their_peak)
             .on(&[LARGE])
-            .needs(&[Need::Simulator, Need::Variables(&[REPLAY, SHARED])]),
+            .needs(&[Need::Simulator, Need::Variables(&[REPLAY, SHARED])])
+            .only_for(Vendor::Cuda),
         case!(real_traces_waste_little_on_streams)
             .on(&[LARGE])
             .needs(&[Need::Simulator, Need::Variables(&[REPLAY, SHARED])])
