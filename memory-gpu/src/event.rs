@@ -1,11 +1,9 @@
 //! A driver's event behind a [`Fence`].
 #![allow(unsafe_code)]
 
-use std::mem;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
-use memory_core_handles::internal::Backoff;
+use memory_core_handles::internal::{Backoff, log_safely};
 use memory_core_handles::{Deadline, Error, ErrorKind, Fence, Progress, Result, Signal};
 
 use crate::abi::STREAM_PER_THREAD;
@@ -122,11 +120,10 @@ fn being_captured(context: &Context, operation: &'static str) -> Error {
 
 /// A caller that lent its memory now waits for as long as the driver fails, so it should know why.
 pub(crate) fn warn_of_held_memory(error: &Error) {
-    let warn = || {
+    // A subscriber's panic would end that caller's borrow.
+    log_safely(|| {
         tracing::warn!(%error, "GPU work may still be running; its memory is held until it has stopped");
-    };
-    // A subscriber's panic would end that caller's borrow, and so could its payload's destructor.
-    catch_unwind(AssertUnwindSafe(warn)).unwrap_or_else(mem::forget);
+    });
 }
 
 fn stopped(outcome: &Result<()>) -> Progress {

@@ -104,6 +104,7 @@ macro_rules! backend_methods {
             fn ordering() -> Option<&dyn $crate::StreamOrder>;
             fn registration() -> Option<&dyn $crate::Registration>;
             fn subscribe(holder: ::std::sync::Weak<dyn $crate::Reclaim>) -> ();
+            fn find_layer(kind: ::std::any::TypeId) -> Option<&dyn ::std::any::Any>;
         }
 
         #[inline]

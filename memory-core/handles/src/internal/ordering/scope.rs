@@ -1,7 +1,8 @@
 //! The public handle of a graph capture, and the steps of a capture that call a driver.
 
-use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use crate::internal::{Backoff, GraphHold, queue_of, retain_stream};
 use crate::{Deadline, Stream};
@@ -55,7 +56,10 @@ impl<H: CaptureHost> Steps for H {
         }
         // A graph may be launched on any stream, so it gets only idle memory. This is the last
         // chance to make more of it.
-        Fences(tables).wait_all(deadline);
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| Fences(tables).wait_all(deadline))) {
+            self.resume();
+            resume_unwind(panic);
+        }
         let (capture, set, _streams) = capture::begin(&mut *tables.lock(), stream, hold, shared);
         let is_busy = || {
             let mut tables = tables.lock();
@@ -83,7 +87,7 @@ impl<H: CaptureHost> Steps for H {
 
 /// Finds out which of `streams` have joined a running capture through an event.
 #[cold]
-pub fn find_members<T: FreeLists>(tables: &SpinLock<T>, streams: &[Stream]) {
+pub(super) fn find_members<T: FreeLists>(tables: &SpinLock<T>, streams: &[Stream]) {
     for stream in streams {
         let origins: Vec<(SetId, Stream)> = {
             let mut tables = tables.lock();
@@ -126,6 +130,8 @@ pub struct CaptureScope {
     running: Option<SetId>,
     /// A [`GraphHold`].
     hold: Stream,
+    /// The stream has been told of the capture, and not yet of its end.
+    is_announced: bool,
 }
 
 impl CaptureScope {
@@ -141,6 +147,7 @@ impl CaptureScope {
             set: None,
             running: None,
             hold,
+            is_announced: true,
         };
         scope.graph().add_scope();
         (scope.running, scope.set) = scope.host.begin(stream, &scope.hold, shared).unzip();
@@ -164,9 +171,11 @@ impl CaptureScope {
     /// Says that the capture has ended, so the pool may poll and decommit again. The scope goes on
     /// holding its blocks, including those that are freed later.
     pub fn end_capture(&mut self) {
-        if let Some(capture) = self.running.take() {
+        if mem::take(&mut self.is_announced) {
             self.graph().end_capture();
             queue_of(self.graph().origin()).end_scoped_capture(&self.hold);
+        }
+        if let Some(capture) = self.running.take() {
             self.host.end_capture(capture);
         }
     }
