@@ -33,6 +33,7 @@ pub struct BackendInfo {
     alignment: usize,
     granularity: usize,
     is_one_region: bool,
+    prefers_chunks: bool,
 }
 
 impl BackendInfo {
@@ -46,6 +47,7 @@ impl BackendInfo {
             alignment: 1,
             granularity: 1,
             is_one_region: false,
+            prefers_chunks: false,
         }
     }
 
@@ -74,9 +76,21 @@ impl BackendInfo {
         self
     }
 
+    /// Says that a pool should use the backend's virtual memory only when it is asked to.
+    #[doc(hidden)]
+    pub fn with_chunks_preferred(mut self, prefers_chunks: bool) -> Self {
+        self.prefers_chunks = prefers_chunks;
+        self
+    }
+
     #[doc(hidden)]
     pub fn is_one_region(&self) -> bool {
         self.is_one_region
+    }
+
+    #[doc(hidden)]
+    pub fn prefers_chunks(&self) -> bool {
+        self.prefers_chunks
     }
 
     /// The name in errors and reports.

@@ -28,7 +28,7 @@ impl Layout {
         let info = backend.info();
         let alignment = info.alignment().max(LEAST_ALIGNMENT);
         let unit = info.granularity().next_multiple_of(alignment);
-        let supply = match backend.virtual_memory() {
+        let supply = match backend.virtual_memory().filter(|_| !info.prefers_chunks()) {
             Some(paging) => Supply::Pages(paging.page_size().max(alignment)),
             None if info.is_one_region() => Supply::Arena(unit),
             None => Supply::Chunks(unit),

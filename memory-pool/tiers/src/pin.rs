@@ -5,6 +5,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use memory_core_handles::internal::after_graphs;
 use memory_core_handles::{
     Deadline, Error, ErrorKind, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region,
     RegionMut, Result, Span, StorageKind,
@@ -120,9 +121,26 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if let Ok(mut guard) = self.tiers.engine().lock() {
-            guard.state.release(&self.grant);
+        let Ok(mut guard) = self.tiers.engine().lock() else {
+            return;
+        };
+        let (id, graphs) = (self.grant.id, guard.state.new_graphs(&self.grant));
+        if graphs.is_empty() {
+            return guard.state.release(&self.grant);
         }
+        // A graph has the address built in, so the buffer stays pinned while it can be launched.
+        guard.state.add_handle(id);
+        guard.state.pin(id);
+        guard.state.release(&self.grant);
+        drop(guard);
+        let tiers = Arc::clone(&self.tiers);
+        after_graphs(&graphs, move |_| {
+            if let Ok(mut guard) = tiers.engine().lock() {
+                guard.state.unpin(id);
+                guard.state.drop_handle(id);
+                guard.state.note_release();
+            }
+        });
     }
 }
 

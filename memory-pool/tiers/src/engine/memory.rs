@@ -109,8 +109,8 @@ impl TierMemory {
                 (GrowthKind::Commit { addr }, Some(paging)) => {
                     return paging.commit(addr, &request).map(|_| (range(addr), None));
                 }
-                (_, Some(paging)) => paging.reserve(&request)?,
-                (_, None) => self.backend.allocate(&request)?,
+                (GrowthKind::Reserve, Some(paging)) => paging.reserve(&request)?,
+                _ => self.backend.allocate(&request)?,
             }
         };
         Ok((range(allocation.addr()), Some(allocation)))

@@ -3,7 +3,8 @@
 //! A request locks its buffers first, and pins them only when it is its turn for room. So requests
 //! that wait for room hold none.
 
-use memory_core_handles::StreamSet;
+use memory_core_handles::internal::is_live_hold;
+use memory_core_handles::{Stream, StreamSet};
 
 use super::entry::count_down;
 use super::{Id, Mode, State};
@@ -70,6 +71,18 @@ impl State {
         let origin = self.entries[grant.id].origin.take().map(usize::from);
         self.tiers[origin.unwrap_or(grant.tier)].stats.hits += 1;
         self.tiers[grant.tier].stats.misses += u64::from(origin.is_some());
+    }
+
+    /// The graphs that have captured the buffer during a grant, and can still be launched.
+    pub(crate) fn new_graphs(&self, grant: &Grant) -> Vec<Stream> {
+        let at = self.entries[grant.id].primary;
+        let Some(at) = at.filter(|_| !grant.streams.is_empty()) else {
+            return Vec::new();
+        };
+        let known = self.tiers[at.tier()].replicas[at.slot()].streams.to_vec();
+        let mut streams = grant.streams.to_vec();
+        streams.retain(|stream| is_live_hold(stream) && !known.contains(stream));
+        streams
     }
 
     /// Ends a grant. The buffer remembers the streams on which it was used.
