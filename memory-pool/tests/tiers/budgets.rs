@@ -205,7 +205,7 @@ fn metrics_show_each_tiers_hits_misses_moves_and_waits() {
     let buffers = units(&tiers, 4, Kept);
     assert_intact(&buffers[..1]);
     assert_intact(&buffers[..1]);
-    let text = memory_telemetry::report::Metrics::new()
+    let text = memory_telemetry::Metrics::new()
         .source("kv", &tiers)
         .to_string();
     let value = |name: &str, tier: usize| -> f64 {
