@@ -179,7 +179,9 @@ impl Evictor {
         size: usize,
         batch: Batch,
     ) -> Room {
-        let may_discard = batch.is_urgent || !state.tiers[batch.tier].was_filled_by_fetch;
+        // A fetch frees as much below as it takes above, so it discards only to get started.
+        let above = &state.tiers[batch.tier];
+        let may_discard = !above.was_filled_by_fetch || (batch.is_urgent && above.leaving == 0);
         let tier = &mut state.tiers[index];
         let len = tier.footprint(size);
         let share = batch.goal.min(tier.batch()).max(len);

@@ -63,7 +63,7 @@ impl Planner {
             for index in 0..state.tiers.len() {
                 let tier = &mut state.tiers[index];
                 (tier.demand, tier.is_reserved) = (0, false);
-                if !(tier.interrupted.is_empty() || tier.closed || tier.is_compacting) {
+                if tier.can_resume_move() {
                     let plan = tier.interrupted.extract_if(|_, _| true).next();
                     plan.into_iter()
                         .for_each(|(_, plan)| jobs.push(Job::compact(state, index, plan)));

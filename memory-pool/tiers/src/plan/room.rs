@@ -56,7 +56,7 @@ impl RoomSearch {
         let spare = if keeps_spare { spare } else { 0 };
         let has_bytes = tier.room() >= len + spare;
         // A backend that has refused before may not grant the spare bytes, so they are taken now.
-        let is_doubted = spare > 0 && tier.stats.refusals > 0;
+        let is_doubted = spare > 0 && tier.stats.refusals > 0 && !self.is_exchanging;
         let unproven = (tier.map.used() + len + spare).saturating_sub(tier.map.held());
         let unproven = if is_doubted && has_bytes { unproven } else { 0 };
         if has_bytes
@@ -68,7 +68,8 @@ impl RoomSearch {
             tier.compaction_credit = (tier.compaction_credit + len).min(tier.map.held() / 4);
             return Room::At(addr);
         }
-        let is_reshaping = tier.is_growing || tier.is_compacting || tier.releasing > 0;
+        let is_compacting = tier.is_compacting || tier.can_resume_move();
+        let is_reshaping = tier.is_growing || is_compacting || tier.releasing > 0;
         if is_reshaping || tier.shrink_target.is_some() {
             return Room::Pending(0);
         }

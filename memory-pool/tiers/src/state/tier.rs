@@ -215,6 +215,11 @@ impl Tier {
         }
     }
 
+    /// Whether an interrupted move is about to be completed.
+    pub(crate) fn can_resume_move(&self) -> bool {
+        !(self.interrupted.is_empty() || self.closed || self.is_compacting)
+    }
+
     pub(crate) fn close(&mut self, error: Error) {
         (self.closed, self.last_error) = (true, Some(error));
     }
