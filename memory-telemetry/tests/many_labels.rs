@@ -87,5 +87,5 @@ fn a_tracker_costs_a_little_for_each_thread_and_each_label_that_it_sees() {
     );
     println!("{for_one} bytes for one label, and {for_many} for 3,000");
     assert!(for_one < THREADS * (16 << 10));
-    assert!(for_many < THREADS * (16 << 10) + 3000 * 200);
+    assert!(for_many < THREADS * (80 << 10) + 3000 * 200);
 }

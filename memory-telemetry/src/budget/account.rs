@@ -84,6 +84,11 @@ impl Account {
         });
     }
 
+    /// Charges it if nobody waits and there is room, and returns whether it did.
+    pub(super) fn charge_at_once(&self, bytes: u64) -> bool {
+        bytes == 0 || self.waiters().is_empty() && self.tree().try_charge(self.id, bytes)
+    }
+
     pub(super) fn uncharge(&self, bytes: u64) {
         self.make_room(|tree| tree.uncharge(self.id, bytes));
     }

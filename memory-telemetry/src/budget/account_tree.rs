@@ -116,7 +116,6 @@ impl AccountTree {
 
     /// How a charge of `bytes` to `id` stands with each limit, from the inside out. `kept` is what
     /// `id` holds and cannot release while it waits.
-    #[inline]
     pub(super) fn shortages(
         &self,
         id: Id,
@@ -138,7 +137,16 @@ impl AccountTree {
         })
     }
 
-    /// Charges `id` and the accounts above it, or none.
+    /// Charges `id` and the accounts above it if there is room, and returns whether there was.
+    pub(super) fn try_charge(&mut self, id: Id, bytes: u64) -> bool {
+        let fits = bytes <= self.room(id);
+        if fits {
+            self.adjust_held(id, |figure| figure + bytes);
+        }
+        fits
+    }
+
+    /// Like [`try_charge`](Self::try_charge), and says which limit is in the way.
     ///
     /// Of several shortages it gives the innermost, because room made there is room in all.
     pub(super) fn charge(&mut self, id: Id, bytes: u64, kept: u64) -> Result<(), Shortage> {
@@ -166,7 +174,7 @@ impl AccountTree {
     /// The most that could be charged to `id` now.
     pub(super) fn room(&self, id: Id) -> u64 {
         let room = |(account, limit): (Id, u64)| limit.saturating_sub(self.entries[account].held);
-        self.limits(id).map(room).min().unwrap_or(0)
+        self.limits(id).map(room).fold(u64::MAX, u64::min)
     }
 
     /// The holders whose charges `top` counts, found without a look at any other part of the tree.

@@ -31,11 +31,6 @@ pub(super) struct Charge {
 }
 
 impl Charge {
-    /// Charges if there is room and nobody waits, and returns whether it did.
-    pub(super) fn apply_at_once(self, account: &Account) -> bool {
-        account.waiters().is_empty() && self.apply(account).is_ok()
-    }
-
     fn apply(self, account: &Account) -> Result<(), Shortage> {
         account.tree().charge(account.id, self.bytes, self.kept)
     }

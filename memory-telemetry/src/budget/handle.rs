@@ -190,16 +190,14 @@ impl Budget {
         &self.0.account
     }
 
-    /// Charges `holder`, an account directly beneath this budget.
+    /// Charges `holder`, an account directly beneath this budget, in its turn.
+    #[cold]
     pub(super) fn charge(
         &self,
         holder: &Account,
         charge: Charge,
         operation: &'static str,
     ) -> Result<()> {
-        if charge.apply_at_once(holder) {
-            return Ok(());
-        }
         wait::in_turn(charge.deadline, || {
             let observe = || self.0.resource_account.observe_if_stale();
             charge.attempt(holder, observe).map_err(|shortage| {

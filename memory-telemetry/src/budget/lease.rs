@@ -71,22 +71,11 @@ impl Budget {
         bytes: u64,
         kept: u64,
     ) -> impl Future<Output = Result<Lease>> + Send + use<> {
-        let (budget, mut unfilled) = (self.clone(), None);
-        let charge = Charge {
-            bytes,
-            kept,
-            deadline: Some(Deadline::NEVER),
-        };
+        let mut lease = Some(Lease::empty(self, holder, false));
         wait::in_turn_async(Deadline::NEVER, true, move || {
-            let lease =
-                (unfilled.take()).unwrap_or_else(|| Lease::empty(&budget, holder.clone(), false));
-            match lease.charge(charge, "lease") {
-                Ok(()) => Ok(lease),
-                Err(error) => {
-                    unfilled = Some(lease);
-                    Err(error)
-                }
-            }
+            let empty = lease.as_ref().expect("no attempt follows a success");
+            empty.charge(bytes, || kept, Some(Deadline::NEVER), "lease")?;
+            Ok(lease.take().expect("it was there a moment ago"))
         })
     }
 }
@@ -163,19 +152,25 @@ impl Lease {
     }
 
     fn extend(&self, bytes: u64, deadline: Option<Deadline>) -> Result<()> {
-        let charge = Charge {
-            bytes,
-            kept: self.kept(),
-            deadline,
-        };
-        self.charge(charge, "lease")
+        self.charge(bytes, || self.kept(), deadline, "lease")
     }
 
-    pub(super) fn charge(&self, charge: Charge, operation: &'static str) -> Result<()> {
-        match charge.bytes {
-            0 => Ok(()),
-            _ => self.budget.charge(&self.account, charge, operation),
+    pub(super) fn charge(
+        &self,
+        bytes: u64,
+        kept: impl FnOnce() -> u64,
+        deadline: Option<Deadline>,
+        operation: &'static str,
+    ) -> Result<()> {
+        if self.account.charge_at_once(bytes) {
+            return Ok(());
         }
+        let charge = Charge {
+            bytes,
+            kept: kept(),
+            deadline,
+        };
+        self.budget.charge(&self.account, charge, operation)
     }
 }
 

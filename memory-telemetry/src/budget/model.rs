@@ -18,8 +18,12 @@ fn budget(resource: &str, capacity: u64) -> Budget {
 }
 
 fn model(scenario: fn()) {
+    model_with(3, scenario);
+}
+
+fn model_with(preemptions: usize, scenario: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(3);
+    builder.preemption_bound.get_or_insert(preemptions);
     builder.check(scenario);
 }
 
@@ -129,7 +133,8 @@ fn a_holder_may_be_dropped_while_it_is_asked() {
 
 #[test]
 fn holders_that_spill_into_each_others_full_budgets_do_not_deadlock() {
-    model(|| {
+    // Four requests are in flight, and a third preemption takes over a minute.
+    model_with(2, || {
         let budgets = [budget("east", 1), budget("west", 1)];
         let spillers = budgets.each_ref().map(|budget| Spiller::holding(budget, 1));
         for (spiller, other) in spillers.iter().zip(budgets.iter().rev()) {

@@ -10,7 +10,6 @@ use memory_core_handles::{
     Stream, StreamOrder, Transfer, VirtualMemory, delegate,
 };
 
-use super::charge::Charge;
 use super::handle::Budget;
 use super::lease::Lease;
 use crate::discovery::{MemoryResource, MemoryResourceKind};
@@ -115,12 +114,7 @@ impl<B: Backend> Budgeted<B> {
         operation: &'static str,
         take: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let charge = Charge {
-            bytes,
-            kept: 0,
-            deadline: request.deadline(),
-        };
-        self.lease.charge(charge, operation)?;
+        (self.lease).charge(bytes, || 0, request.deadline(), operation)?;
         let refund = Refund(&self.lease, bytes);
         take().inspect(|_| std::mem::forget(refund))
     }

@@ -2,22 +2,20 @@
 
 use std::array;
 use std::collections::BTreeMap;
-use std::ops::Add;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use memory_core_handles::Label;
 use memory_core_handles::internal::{PerThread, Reserved, lock};
 
-use super::gauge::{Gauge, LocalGauge};
+use super::gauge::{Gauge, LocalCounter, LocalGauge};
 use super::history::History;
 use super::label_counts::{LabelCounts, LabelTotals, Sums};
+use super::late_labels::LateLabels;
 use crate::report::Usage;
 
 /// The process's first labels, which are all that most programs have, are found by their index.
 const EARLY_LABELS: usize = 128;
-/// A thread keeps counts for this many later labels, and hands in those of one to make room.
-const LATE_LABELS_A_THREAD: usize = 32;
 
 /// In rising order of cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +41,7 @@ struct Shared {
     gauge: Gauge,
     history: Option<History>,
     early: [OnceLock<(Label, LabelTotals)>; EARLY_LABELS],
-    /// By the label's index. It is locked after a shard's `late`, never before.
+    /// By the label's index. It is locked after a slot of a shard, never before.
     late: Mutex<BTreeMap<usize, (Label, Arc<LabelTotals>)>>,
     /// For threads that have no shard of their own, one at a time.
     spare: Shard,
@@ -55,8 +53,9 @@ struct Shard {
     /// The peak of a sum is not the sum of the peaks, so all labels together have a gauge too.
     all: LocalGauge,
     early: [LabelCounts; EARLY_LABELS],
-    /// The newest is last. Only a reader of the figures ever contends for the lock.
-    late: Mutex<Vec<(Label, Arc<LabelTotals>, Box<LabelCounts>)>>,
+    late: LateLabels,
+    /// For the history.
+    repeats: LocalCounter,
 }
 
 impl Shard {
@@ -64,20 +63,39 @@ impl Shard {
         Self {
             all: LocalGauge::default(),
             early: array::from_fn(|_| LabelCounts::default()),
-            late: Mutex::default(),
+            late: LateLabels::default(),
+            repeats: LocalCounter::default(),
         }
     }
 
     fn sums(&self) -> Sums {
-        let late = lock(&self.late);
-        let all = self.early.iter().chain(late.iter().map(|it| &*it.2));
-        all.map(LabelCounts::sums).fold(Sums::default(), Sums::add)
+        let early = self.early.iter().map(LabelCounts::sums);
+        early.chain([self.late.sums()]).sum()
     }
 
     fn sums_of(&self, label: Label) -> Sums {
-        let early = self.early.get(label.index()).map(LabelCounts::sums);
-        let late = || Some(lock(&self.late).iter().find(|it| it.0 == label)?.2.sums());
-        early.or_else(late).unwrap_or_default()
+        let early = self.early.get(label.index());
+        early.map_or_else(|| self.late.sums_of(label), LabelCounts::sums)
+    }
+
+    /// Counts an allocation, unless that calls for publishing.
+    #[inline(always)]
+    fn try_allocated(&self, counts: &LabelCounts, bytes: i64) -> Option<()> {
+        let (live, all) = (counts.live.try_add(bytes)?, self.all.try_add(bytes)?);
+        counts.live.net().set(live);
+        self.all.net().set(all);
+        counts.total_bytes.add(bytes);
+        counts.allocations.add(1);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn try_freed(&self, counts: &LabelCounts, bytes: i64, blocks: i64) -> Option<()> {
+        let (live, all) = (counts.live.try_sub(bytes)?, self.all.try_sub(bytes)?);
+        counts.live.net().set(live);
+        self.all.net().set(all);
+        counts.frees.add(blocks);
+        Some(())
     }
 }
 
@@ -111,38 +129,42 @@ impl Counters {
     /// does nothing, so the fast path has no call in it and needs no stack frame.
     #[inline(always)]
     pub(super) fn try_allocated(&self, label: Label, bytes: usize) -> Option<()> {
-        let (shard, bytes) = (self.shards.get()?, bytes as i64);
-        let counts = shard.early.get(label.index())?;
-        let (live, all) = (counts.live.try_add(bytes)?, shard.all.try_add(bytes)?);
-        counts.live.net().set(live);
-        shard.all.net().set(all);
-        counts.total_bytes.add(bytes);
-        counts.allocations.add(1);
-        Some(())
+        let shard = self.shards.get()?;
+        shard.try_allocated(shard.early.get(label.index())?, bytes as i64)
     }
 
     /// Likewise for [`freed`](Self::freed).
     #[inline(always)]
     pub(super) fn try_freed(&self, label: Label, bytes: usize) -> Option<()> {
-        let (shard, bytes) = (self.shards.get()?, bytes as i64);
-        let counts = shard.early.get(label.index())?;
-        let (live, all) = (counts.live.try_sub(bytes)?, shard.all.try_sub(bytes)?);
-        counts.live.net().set(live);
-        shard.all.net().set(all);
-        counts.frees.add(1);
-        Some(())
+        let shard = self.shards.get()?;
+        shard.try_freed(shard.early.get(label.index())?, bytes as i64, 1)
+    }
+
+    /// This thread's shard and its counts for a late label, if it has both.
+    fn late_counts(&self, label: Label) -> Option<(&Shard, &LabelCounts)> {
+        let shard = self
+            .shards
+            .get()
+            .filter(|_| label.index() >= EARLY_LABELS)?;
+        Some((shard, shard.late.get(label)?))
     }
 
     pub(super) fn allocated(&self, label: Label, bytes: usize) {
-        self.update(label, bytes as i64, |counts| {
-            counts.total_bytes.add(bytes as i64);
-            counts.allocations.add(1);
-        });
+        let (late, bytes) = (self.late_counts(label), bytes as i64);
+        if late.is_none_or(|(shard, counts)| shard.try_allocated(counts, bytes).is_none()) {
+            self.update(label, bytes, |counts| {
+                counts.total_bytes.add(bytes);
+                counts.allocations.add(1);
+            });
+        }
     }
 
     /// `blocks` is one for a whole block, and less where pieces of it stay live.
     pub(super) fn freed(&self, label: Label, bytes: usize, blocks: i64) {
-        self.update(label, -(bytes as i64), |counts| counts.frees.add(blocks));
+        let (late, bytes) = (self.late_counts(label), bytes as i64);
+        if late.is_none_or(|(shard, counts)| shard.try_freed(counts, bytes, blocks).is_none()) {
+            self.update(label, -bytes, |counts| counts.frees.add(blocks));
+        }
     }
 
     #[cold]
@@ -178,30 +200,13 @@ impl Counters {
             count(counts);
             publish(&counts.live, &totals.gauge);
         };
-        if let Some(totals) = self.early_totals(label) {
-            count_in(&shard.early[label.index()], totals);
-        } else {
-            let mut late = lock(&shard.late);
-            let known = late.iter().rposition(|it| it.0 == label);
-            let at = known.unwrap_or_else(|| {
-                if late.len() == LATE_LABELS_A_THREAD {
-                    let (_, totals, counts) = late.remove(0);
-                    totals.hand_in(&counts);
-                }
-                late.push((label, self.late_totals(label), Box::default()));
-                late.len() - 1
-            });
-            count_in(&late[at].2, &late[at].1);
+        match self.early_totals(label) {
+            Some(totals) => count_in(&shard.early[label.index()], totals),
+            None => (shard.late).update(label, || self.late_totals(label), count_in),
         }
-        // A late label always comes here, and most of its changes are not worth a reading.
-        let is_small = shard
-            .all
-            .try_add(change)
-            .and(shard.all.try_sub(-change))
-            .is_some();
         let live = publish(&shard.all, &shared.gauge);
-        if let Some(history) = shared.history.as_ref().filter(|_| !is_small) {
-            history.note(live);
+        if let Some(history) = &shared.history {
+            history.note(live, &shard.repeats);
         }
     }
 
@@ -243,14 +248,14 @@ impl Counters {
         let kept = self.shards().map(Shard::sums);
         let sums = kept.chain(totals.iter().map(|it| it.0));
         let failures = totals.iter().map(|it| it.1).sum();
-        (sums.fold(Sums::default(), Sums::add)).usage(&self.shared.gauge, failures)
+        sums.sum::<Sums>().usage(&self.shared.gauge, failures)
     }
 
     pub(super) fn usage_of(&self, label: Label) -> Usage {
         let usage = |totals: &LabelTotals| {
-            let handed_in = totals.sums();
             let kept = self.shards().map(|shard| shard.sums_of(label));
-            (kept.fold(handed_in, Sums::add)).usage(&totals.gauge, totals.failures.load(Relaxed))
+            (kept.chain([totals.sums()]).sum::<Sums>())
+                .usage(&totals.gauge, totals.failures.load(Relaxed))
         };
         match self.shared.early.get(label.index()) {
             Some(slot) => slot.get().map(|it| usage(&it.1)),

@@ -81,6 +81,13 @@ impl LocalGauge {
             .filter(|&net| net.wrapping_sub(self.floor.get()) >= 0)
     }
 
+    /// Makes it as new. Everything must have been published.
+    pub(super) fn clear(&self) {
+        for counter in [&self.net, &self.ceiling, &self.floor, &self.published] {
+            counter.set(0);
+        }
+    }
+
     /// Publishes a change of more than `slack`, notes a new peak, and sets the next bounds. Returns
     /// the whole quantity as far as this thread knows it.
     pub(super) fn publish(&self, gauge: &Gauge, slack: i64) -> u64 {

@@ -9,7 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use memory_core_handles::internal::{Reserved, lock};
 use nix::time::ClockId;
 
+use super::gauge::LocalCounter;
 use crate::report::{Snapshot, TimeUnit, Timeline};
+
+/// A thread that has had this many readings within one sample's figures looks at the clock for only
+/// one in `READINGS_A_LOOK` of the next, until it sees the tick change.
+const BUSY_READINGS: i64 = 64;
+const READINGS_A_LOOK: i64 = 16;
 
 pub(super) struct History {
     reserved: Reserved,
@@ -42,16 +48,25 @@ impl History {
             most_reserved: AtomicU64::new(0),
             timeline: Mutex::new(Timeline::new(TimeUnit::Milliseconds)),
         };
-        history.note(0);
+        history.note(0, &LocalCounter::default());
         history
     }
 
-    pub(super) fn note(&self, live: u64) {
-        let (tick, reserved) = (now(), self.reserved.bytes() as u64);
-        let is_same_tick = self.tick.load(Relaxed) == tick;
+    /// `repeats` is this thread's count of the readings that have added nothing to this sample.
+    pub(super) fn note(&self, live: u64, repeats: &LocalCounter) {
+        let reserved = self.reserved.bytes() as u64;
         let (least, most) = (self.least_live.load(Relaxed), self.most_live.load(Relaxed));
         let most_reserved = self.most_reserved.load(Relaxed);
-        if is_same_tick && (least..=most).contains(&live) && reserved <= most_reserved {
+        let is_within = (least..=most).contains(&live) && reserved <= most_reserved;
+        repeats.add(is_within.into());
+        if is_within && repeats.get() > BUSY_READINGS && repeats.get() % READINGS_A_LOOK != 0 {
+            return;
+        }
+        let tick = now();
+        let is_same_tick = self.tick.load(Relaxed) == tick;
+        if !is_same_tick {
+            repeats.set(0);
+        } else if is_within {
             return;
         }
         // No allocation waits for a thread that is recording nearly the same reading, or for one
@@ -72,7 +87,7 @@ impl History {
 
     /// Adds the pool's figures, and the timeline up to now.
     pub(super) fn fill_in(&self, snapshot: &mut Snapshot) {
-        self.note(snapshot.usage.live_bytes);
+        self.note(snapshot.usage.live_bytes, &LocalCounter::default());
         snapshot.reserved_bytes = Some(self.reserved.bytes() as u64);
         snapshot.peak_reserved_bytes = Some(self.reserved.peak() as u64);
         snapshot.limit_bytes = self.reserved.limit.map(|limit| limit as u64);

@@ -1,6 +1,6 @@
 //! The figures of one label: a thread's part, and what all threads share.
 
-use std::ops::Add;
+use std::iter::Sum;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use super::gauge::{Gauge, LocalCounter, LocalGauge};
@@ -41,11 +41,15 @@ impl LabelCounts {
 }
 
 impl LabelTotals {
-    /// Takes over the counts of a thread that stops keeping its own.
-    pub(super) fn hand_in(&self, counts: &LabelCounts) {
+    /// Takes over the counts of a thread that stops keeping its own, and clears them.
+    pub(super) fn take_over(&self, counts: &LabelCounts) {
         counts.live.publish(&self.gauge, 0);
         for (total, count) in self.handed_in.iter().zip(counts.sums().0) {
             total.fetch_add(count, Relaxed);
+        }
+        counts.live.clear();
+        for counter in [&counts.total_bytes, &counts.allocations, &counts.frees] {
+            counter.set(0);
         }
     }
 
@@ -54,11 +58,11 @@ impl LabelTotals {
     }
 }
 
-impl Add for Sums {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self(std::array::from_fn(|i| self.0[i].wrapping_add(other.0[i])))
+impl Sum for Sums {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sums, part| {
+            Self(std::array::from_fn(|i| sums.0[i].wrapping_add(part.0[i])))
+        })
     }
 }
 

@@ -6,6 +6,7 @@ mod gauge;
 mod handle;
 mod history;
 mod label_counts;
+mod late_labels;
 mod leaks;
 mod live_ranges;
 mod recording;
