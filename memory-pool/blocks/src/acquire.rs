@@ -146,13 +146,8 @@ impl Shared {
             }
             let bytes = count * self.config.stride;
             let refusal = refusal.with_requested(bytes);
-            // A budget that has shrunk may allow less than the pool already holds.
             let held = self.table.lock().total * self.config.stride;
-            if refusal
-                .limit()
-                .is_some_and(|(_, limit)| limit.max(held) < bytes)
-            {
-                wait::cannot_fit();
+            if wait::give_up_above_ceiling(bytes, held) {
                 return Err(refusal);
             }
             if !is_at_limit && wait::joins() == joins {

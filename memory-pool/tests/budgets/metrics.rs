@@ -13,7 +13,7 @@ use crate::MIB;
 use crate::executor::{eventually, start};
 
 /// The figures by the ends of their names, with times in milliseconds.
-fn figures(source: &impl Measure) -> BTreeMap<&'static str, usize> {
+pub(crate) fn figures(source: &impl Measure) -> BTreeMap<&'static str, usize> {
     let mut figures = BTreeMap::new();
     source.measure(&mut |metric| {
         let value = match metric.value {

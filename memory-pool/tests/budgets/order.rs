@@ -1,9 +1,13 @@
 //! The order in which waiting requests are served, and when a later one may pass.
+#![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
 use memory_core::prelude::*;
+use memory_core::{Allocation, BackendInfo};
+use memory_host::HostBackend;
 use memory_telemetry::MemoryBudget;
 
 use crate::budget;
@@ -14,17 +18,12 @@ fn fill(source: &Source, units: usize) -> Vec<Held> {
     (0..units).map(|_| source.take(1, None).unwrap()).collect()
 }
 
-/// Returns once a waiter holds back later requests, given that a unit is free.
-fn until_somebody_waits(source: &Source) {
-    eventually(|| source.take(1, Some(Deadline::NOW)).is_err());
-}
-
 #[test]
 fn a_small_request_that_would_fit_waits_behind_an_earlier_large_one() {
     on_every_pair("order", |small, large| {
         let held = fill(&small, UNITS - 1);
         let mut first = start(large.take_async(UNITS));
-        until_somebody_waits(&small);
+        eventually(|| small.has_waiter());
         let mut second = start(small.take_async(1));
         assert!(second.waits() && first.waits());
 
@@ -64,7 +63,7 @@ fn the_next_request_goes_when_the_first_is_cancelled_or_times_out() {
     on_every_pair("leaves", |small, large| {
         let _held = fill(&small, 1);
         let first = start(large.take_async(UNITS));
-        until_somebody_waits(&small);
+        eventually(|| small.has_waiter());
         let mut second = start(small.take_async(1));
         assert!(second.waits());
         drop(first);
@@ -73,7 +72,7 @@ fn the_next_request_goes_when_the_first_is_cancelled_or_times_out() {
         thread::scope(|scope| {
             let soon = Some(Duration::from_millis(200).into());
             let first = scope.spawn(move || large.take(UNITS, soon).is_err());
-            eventually(|| first.is_finished() || small.take(1, Some(Deadline::NOW)).is_err());
+            eventually(|| first.is_finished() || small.has_waiter());
             small.take(1, Some(AGES.into())).unwrap();
             assert!(first.join().unwrap());
         });
@@ -85,7 +84,8 @@ fn the_next_request_goes_when_the_first_is_cancelled_or_times_out() {
 fn a_request_that_can_never_fit_fails_without_waiting_for_its_turn() {
     on_every_pair("never", |source, _| {
         let too_large = || {
-            assert!(source.take(UNITS + 1, Some(Deadline::NEVER)).is_err());
+            let deadline = Deadline::from(AGES);
+            assert!(source.take(UNITS + 1, Some(deadline)).is_err() && !deadline.has_passed());
             assert!(start(source.take_async(UNITS + 1)).finish().is_err());
         };
         too_large();
@@ -101,7 +101,7 @@ fn a_holder_of_what_the_first_waiter_needs_still_gets_more() {
         on_every_pair("holder", |small, large| {
             let held = fill(&small, 1);
             let mut first = start(large.take_async(UNITS));
-            until_somebody_waits(&small);
+            eventually(|| small.has_waiter());
             for _ in 0..100 {
                 small.take(1, by).unwrap();
             }
@@ -147,4 +147,39 @@ fn threads_and_futures_that_come_and_go_leave_nobody_waiting_and_nothing_held() 
         thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || work(seed)))));
         first.take(UNITS, Some(AGES.into())).unwrap();
     });
+}
+
+#[test]
+fn a_pool_waits_for_an_upstream_whose_limit_is_only_what_is_free_now() {
+    #[derive(Debug)]
+    struct FullAtFirst(HostBackend, AtomicUsize);
+
+    // SAFETY: a call is refused, or reaches the host unchanged.
+    unsafe impl Backend for FullAtFirst {
+        fn info(&self) -> &BackendInfo {
+            self.0.info()
+        }
+
+        unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation, Error> {
+            if self.1.fetch_add(1, SeqCst) < 20 {
+                let error = Error::new(ErrorKind::OutOfMemory, "allocate", "");
+                return Err(error.with_limit("the free disk space", 0));
+            }
+            // SAFETY: the caller's duties are the same.
+            unsafe { self.0.allocate(request) }
+        }
+
+        unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { self.0.release(allocation, streams) }
+        }
+    }
+
+    let upstream = || FullAtFirst(HostBackend::new(), 0.into());
+    for source in [
+        Source::pool(upstream(), usize::MAX),
+        Source::blocks(upstream()),
+    ] {
+        source.take(1, Some(Deadline::NEVER)).unwrap();
+    }
 }

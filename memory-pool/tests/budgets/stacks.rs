@@ -9,6 +9,7 @@ use memory_pool::{Pool, TensorBlockPool};
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 
 use crate::budget;
+use crate::metrics::figures;
 
 /// Small enough for a thread cache.
 pub(crate) const UNIT: usize = 64 << 10;
@@ -19,7 +20,7 @@ pub(crate) type Waiting = Pin<Box<dyn Future<Output = Result<Held>> + Send>>;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
-    Pool(Memory),
+    Pool(Memory<Pool>),
     Blocks(TensorBlockPool),
     Leases(Budget),
 }
@@ -31,12 +32,22 @@ fn held(memory: impl Send + 'static) -> Held {
 impl Source {
     pub(crate) fn pool(upstream: impl Backend, limit: usize) -> Self {
         let pool = Pool::builder(upstream).limit(limit).step(UNIT);
-        Self::Pool(Memory::new(pool.thread_cache(16 * UNIT).build().unwrap()).erased())
+        Self::Pool(Memory::new(pool.thread_cache(16 * UNIT).build().unwrap()))
     }
 
     pub(crate) fn blocks(upstream: impl Backend) -> Self {
         let pool = TensorBlockPool::builder(upstream, UNIT).chunk_blocks(1);
         Self::Blocks(pool.build().unwrap())
+    }
+
+    /// Whether a request waits here. Requests that only wait beneath a pool do not count.
+    pub(crate) fn has_waiter(&self) -> bool {
+        match self {
+            Self::Pool(pool) => figures(pool)["waiting_requests"] > 0,
+            Self::Blocks(pool) => figures(pool)["waiting_requests"] > 0,
+            Self::Leases(budget) => (budget.lease_until("probe", 1, Deadline::NOW))
+                .is_err_and(|error| error.to_string().contains("earlier requests")),
+        }
     }
 
     pub(crate) fn take(&self, units: usize, deadline: Option<Deadline>) -> Result<Held> {

@@ -54,11 +54,18 @@ impl Account {
 
     /// Changes the limit or the role, either of which may make room.
     pub(super) fn update(&self, change: impl FnOnce(&mut Entry)) {
-        if let Some(mut tree) = self.shared.lock_unless_orphaned() {
-            change(tree.entry_mut(self.id));
+        let Some(mut tree) = self.shared.lock_unless_orphaned() else {
+            return;
+        };
+        let entry = tree.entry_mut(self.id);
+        let before = (entry.limit, entry.role);
+        change(entry);
+        let has_changed = before != (entry.limit, entry.role);
+        drop(tree);
+        // A budget's role also decides how much of the resource it may use, so any line may gain.
+        if has_changed && !self.waiters().is_empty() {
+            self.waiters().wake_lines(&self.waiters().keys());
         }
-        // A budget's role also decides how much of the resource it may use.
-        self.waiters().wake_lines(&self.waiters().keys());
     }
 
     pub(super) fn waiters(&self) -> &WaitQueue {

@@ -201,6 +201,7 @@ impl Budget {
         wait::in_turn(charge.deadline, || {
             let observe = || self.0.resource_account.observe_if_stale();
             charge.attempt(holder, observe).map_err(|shortage| {
+                wait::note_ceiling(shortage.limit.try_into().unwrap_or(usize::MAX));
                 let error = refusal::explain(holder, shortage, operation)
                     .with_backend(&lock(&self.0.resource).id)
                     .with_requested(charge.bytes.try_into().unwrap_or(usize::MAX));

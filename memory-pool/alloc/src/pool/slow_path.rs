@@ -101,7 +101,7 @@ impl SlowPath<'_> {
             return Ok(piece);
         }
         self.heap.state.lock().counts.misses += u64::from(wait::is_first_attempt());
-        fits?;
+        fits.inspect_err(|_| wait::note_ceiling(self.limits.limit))?;
         if !is_admitted {
             let error = self.explain(None, &miss.request);
             return Err(error.with_context("earlier requests are waiting"));
@@ -162,11 +162,8 @@ impl SlowPath<'_> {
                 }
                 Attempt::Short(shortage) => shortage,
             };
-            // A budget that has shrunk may allow less than the pool already holds.
-            let most = |(_, limit): (_, usize)| limit.max(self.heap.state.lock().reserved);
-            let upstream_limit = shortage.refusal.as_ref().and_then(Error::limit);
-            if upstream_limit.is_some_and(|limit| most(limit) < miss.size) {
-                wait::cannot_fit();
+            let reserved = self.heap.state.lock().reserved;
+            if wait::give_up_above_ceiling(miss.size, reserved) {
                 return Err(self.explain(shortage.refusal, &miss.request));
             }
             if shortage.refusal.is_some() && wait::joins() == joins {

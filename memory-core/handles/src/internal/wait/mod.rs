@@ -37,6 +37,7 @@ pub use lines::WaitStats;
 pub use queue::WaitQueue;
 pub use request::OwnedRequest;
 pub use waiter::{
-    FENCE_POLL, UPSTREAM_POLL, ask, can_wait, cannot_fit, fence_wait, is_awaited_again,
-    is_first_attempt, is_held, is_reclaiming, joins, may_block, poll_again, will_retry,
+    FENCE_POLL, UPSTREAM_POLL, ask, can_wait, fence_wait, give_up_above_ceiling, is_awaited_again,
+    is_first_attempt, is_held, is_reclaiming, joins, may_block, note_ceiling, poll_again,
+    will_retry,
 };

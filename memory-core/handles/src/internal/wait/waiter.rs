@@ -77,6 +77,7 @@ pub(super) struct Attempt {
     pub(super) joins: u64,
     /// How many calls of `in_turn` it is inside, apart from its own.
     pub(super) depth: u32,
+    ceiling: Option<usize>,
     retry_at: Option<Instant>,
 }
 
@@ -206,8 +207,9 @@ pub(super) fn at_depth<R>(reclaims: u32, work: impl FnOnce(&mut Waiter) -> R) ->
     (RECLAIMS.with(Cell::get) == reclaims).then(|| at_any_depth(work))?
 }
 
+/// A waker that `work` calls may release memory, and then finds no waiter here.
 pub(super) fn at_any_depth<R>(work: impl FnOnce(&mut Waiter) -> R) -> Option<R> {
-    CURRENT.with(|current| current.borrow_mut().as_mut().map(work))
+    CURRENT.with(|current| current.try_borrow_mut().ok()?.as_mut().map(work))
 }
 
 /// Asks a holder for memory. Requests inside that call make room for the request that is further up
@@ -281,9 +283,22 @@ pub fn poll_again(longest_pause: Duration) {
     });
 }
 
-/// Says that no wait can help, whatever queues this attempt has joined so far.
-pub fn cannot_fit() {
-    at_depth(0, Waiter::forget_renewals);
+/// Says that a request was refused by a limit on all that may be held. An error's own limit cannot
+/// tell a pool that, since it may be only what is free on a disk or a node just now.
+pub fn note_ceiling(limit: usize) {
+    at_depth(0, |waiter| waiter.attempt.ceiling = Some(limit));
+}
+
+/// Ends the request's wait, and returns `true`, if a pool that has `held` bytes and needs `size` for
+/// it has just [met a ceiling](note_ceiling) below that. A budget that has shrunk may allow less
+/// than the pool holds, and then the pool's own frees can still help.
+pub fn give_up_above_ceiling(size: usize, held: usize) -> bool {
+    let give_up = |waiter: &mut Waiter| {
+        let is_hopeless = |limit: &usize| size > held.max(*limit);
+        waiter.attempt.ceiling = waiter.attempt.ceiling.filter(is_hopeless);
+        waiter.attempt.ceiling.map(|_| waiter.forget_renewals())
+    };
+    at_depth(0, give_up).flatten().is_some()
 }
 
 /// How long an attempt that [can wait](can_wait) may block on a fence. A worker is shared, so it
