@@ -32,6 +32,8 @@ pub struct BackendInfo {
     access: Access,
     alignment: usize,
     granularity: usize,
+    is_one_region: bool,
+    prefers_chunks: bool,
 }
 
 impl BackendInfo {
@@ -44,6 +46,8 @@ impl BackendInfo {
             access,
             alignment: 1,
             granularity: 1,
+            is_one_region: false,
+            prefers_chunks: false,
         }
     }
 
@@ -63,6 +67,30 @@ impl BackendInfo {
     pub fn with_access(mut self, access: Access) -> Self {
         self.access = access;
         self
+    }
+
+    /// Says that all allocations are parts of one region, so that neighbours form one range.
+    #[doc(hidden)]
+    pub fn in_one_region(mut self) -> Self {
+        self.is_one_region = true;
+        self
+    }
+
+    /// Says that a pool should use the backend's virtual memory only when it is asked to.
+    #[doc(hidden)]
+    pub fn with_chunks_preferred(mut self, prefers_chunks: bool) -> Self {
+        self.prefers_chunks = prefers_chunks;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn is_one_region(&self) -> bool {
+        self.is_one_region
+    }
+
+    #[doc(hidden)]
+    pub fn prefers_chunks(&self) -> bool {
+        self.prefers_chunks
     }
 
     /// The name in errors and reports.

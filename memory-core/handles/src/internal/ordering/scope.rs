@@ -1,10 +1,10 @@
 //! The public handle of a graph capture, and the steps of a capture that call a driver.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::{fmt, mem};
 
-use crate::internal::{Backoff, queue_of, retain_stream};
+use crate::internal::{Backoff, GraphHold, queue_of, retain_stream};
 use crate::{Deadline, Stream};
 
 use super::{DEFAULT_WAIT, Fences, FreeLists, SetId, capture};
@@ -31,13 +31,23 @@ pub trait CaptureHost: Send + Sync + 'static {
 
 /// The steps of a scope, on either kind of pool.
 trait Steps: Send + Sync {
-    fn begin(&self, stream: &Stream, shared: Option<SetId>) -> Option<(SetId, SetId)>;
+    fn begin(
+        &self,
+        stream: &Stream,
+        hold: &Stream,
+        shared: Option<SetId>,
+    ) -> Option<(SetId, SetId)>;
     fn end_capture(&self, capture: SetId);
-    fn end_scope(&self, set: SetId);
+    fn end_scope(&self, set: SetId, hold: &Stream);
 }
 
 impl<H: CaptureHost> Steps for H {
-    fn begin(&self, stream: &Stream, shared: Option<SetId>) -> Option<(SetId, SetId)> {
+    fn begin(
+        &self,
+        stream: &Stream,
+        hold: &Stream,
+        shared: Option<SetId>,
+    ) -> Option<(SetId, SetId)> {
         let tables = self.tables()?;
         let deadline = Deadline::from(DEFAULT_WAIT);
         self.suspend();
@@ -50,10 +60,10 @@ impl<H: CaptureHost> Steps for H {
             self.resume();
             resume_unwind(panic);
         }
-        let (capture, set, _streams) = capture::begin(&mut *tables.lock(), stream, shared);
+        let (capture, set, _streams) = capture::begin(&mut *tables.lock(), stream, hold, shared);
         let is_busy = || {
             let mut tables = tables.lock();
-            H::is_busy(&tables) || tables.pending().streams.iter().any(|it| it.is_polled)
+            H::is_busy(&tables) || tables.pending().is_asking_driver()
         };
         let mut backoff = Backoff::new();
         while is_busy() && backoff.pause(deadline) {}
@@ -67,9 +77,9 @@ impl<H: CaptureHost> Steps for H {
         }
     }
 
-    fn end_scope(&self, set: SetId) {
+    fn end_scope(&self, set: SetId, hold: &Stream) {
         if let Some(tables) = self.tables() {
-            let _streams = capture::end_scope(&mut *tables.lock(), set);
+            let _streams = capture::end_scope(&mut *tables.lock(), set, hold);
             self.after_scope();
         }
     }
@@ -108,6 +118,9 @@ pub(super) fn find_members<T: FreeLists>(tables: &SpinLock<T>, streams: &[Stream
 
 /// Holds the memory of a captured graph. It comes from a pool's `begin_capture`.
 ///
+/// It holds the blocks that the pool hands out in the capture, and any memory at all that this
+/// library's `copy_on`, `fill_on`, `prefetch` or views for cudarc put into the graph.
+///
 /// Keep it for as long as the graph can be launched. When it is dropped its blocks go back behind
 /// the captured stream, so launches on any other stream must have finished by then.
 #[must_use = "dropping the scope lets the pool reuse the graph's memory"]
@@ -115,6 +128,10 @@ pub struct CaptureScope {
     host: Arc<dyn Steps>,
     set: Option<SetId>,
     running: Option<SetId>,
+    /// A [`GraphHold`].
+    hold: Stream,
+    /// The stream has been told of the capture, and not yet of its end.
+    is_announced: bool,
 }
 
 impl CaptureScope {
@@ -124,8 +141,22 @@ impl CaptureScope {
     }
 
     fn begin_in(host: Arc<dyn Steps>, stream: &Stream, shared: Option<SetId>) -> Self {
-        let (running, set) = host.begin(stream, shared).unzip();
-        Self { host, set, running }
+        let hold = queue_of(stream).begin_scope(GraphHold::for_capture(stream));
+        let mut scope = Self {
+            host,
+            set: None,
+            running: None,
+            hold,
+            is_announced: true,
+        };
+        scope.graph().add_scope();
+        (scope.running, scope.set) = scope.host.begin(stream, &scope.hold, shared).unzip();
+        scope
+    }
+
+    fn graph(&self) -> &GraphHold {
+        let graph = self.hold.queue();
+        graph.expect("a queue gives back a hold that it was given")
     }
 
     /// Prepares for the capture of another graph, which reuses the blocks that this one has freed.
@@ -140,6 +171,10 @@ impl CaptureScope {
     /// Says that the capture has ended, so the pool may poll and decommit again. The scope goes on
     /// holding its blocks, including those that are freed later.
     pub fn end_capture(&mut self) {
+        if mem::take(&mut self.is_announced) {
+            self.graph().end_capture();
+            queue_of(self.graph().origin()).end_scoped_capture(&self.hold);
+        }
         if let Some(capture) = self.running.take() {
             self.host.end_capture(capture);
         }
@@ -150,8 +185,9 @@ impl Drop for CaptureScope {
     fn drop(&mut self) {
         self.end_capture();
         if let Some(set) = self.set {
-            self.host.end_scope(set);
+            self.host.end_scope(set, &self.hold);
         }
+        self.graph().end_scope();
     }
 }
 
