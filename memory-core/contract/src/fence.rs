@@ -4,6 +4,7 @@
 use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::task::Waker;
 
 use crate::internal::Backoff;
 use crate::{Deadline, Error, ErrorKind, Result};
@@ -64,6 +65,16 @@ pub unsafe trait Signal: Any + Debug + Send + Sync {
                 progress => return progress,
             }
         }
+    }
+
+    /// Arranges for `waker` to be woken when the work is no longer [`Progress::Running`], and
+    /// returns `true`. By default it returns `false`, and the signal is then polled instead.
+    ///
+    /// Each call adds a waker. Work that has already ended need not wake it, so the caller polls
+    /// afterwards. The waker may run on the thread that does the work: it must not block, and is
+    /// woken with no lock held.
+    fn wake_when_ended(&self, _waker: &Waker) -> bool {
+        false
     }
 }
 
@@ -126,6 +137,17 @@ impl Fence {
     /// Looks without waiting.
     pub fn poll(&self) -> Progress {
         self.ask(&|signal| signal.poll())
+    }
+
+    /// [`Signal::wake_when_ended`], for each signal behind it, so `waker` may be woken before the
+    /// last one has ended. Returns `false` if a signal that is still running has to be polled.
+    #[must_use]
+    pub fn wake_when_ended(&self, waker: &Waker) -> bool {
+        match &self.0 {
+            State::Done | State::Failed(_) => true,
+            State::One(signal) => signal.wake_when_ended(waker) || signal.poll().has_stopped(),
+            State::All(fences) => fences.iter().all(|fence| fence.wake_when_ended(waker)),
+        }
     }
 
     /// Waits for success. After an error, [`poll`](Self::poll) says whether the work has stopped.

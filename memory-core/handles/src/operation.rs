@@ -53,6 +53,7 @@ impl<B: Send + 'static> Operation<B> {
         } else {
             None
         };
+        self.wake_up = None;
         self.hold_back();
         match (progress.into_result(), buffers) {
             (Ok(()), Some(buffers)) => Ok(buffers),
@@ -90,17 +91,15 @@ impl<B: Send + 'static> Future for Operation<B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = &mut *self;
-        // The waker goes in first, so that the end cannot slip in between the look and the sleep.
-        if let Some(wake_up) = &this.wake_up {
-            wake_up.set_waker(context.waker());
+        let mut progress = this.fence.poll();
+        if matches!(progress, Progress::Running) {
+            let wake_up = this.wake_up.get_or_insert_default();
+            wake_up.arrange(&this.fence, context.waker());
+            // The work may have ended before the waker was in place.
+            progress = this.fence.poll();
         }
-        match this.fence.poll() {
-            Progress::Running => {
-                if !this.wake_up.as_ref().is_some_and(WakeUp::is_pending) {
-                    this.wake_up = Some(WakeUp::new(this.fence.clone(), context.waker()));
-                }
-                Poll::Pending
-            }
+        match progress {
+            Progress::Running => Poll::Pending,
             progress => Poll::Ready(this.finish(progress)),
         }
     }

@@ -142,13 +142,13 @@ fn typed<T>(span: Span<'_>) -> Result<*mut [T]> {
     if span.access() != Access::Direct {
         return Err(no_slice(&span));
     }
-    if span.size() == 0 {
-        return Ok(ptr::slice_from_raw_parts_mut(
-            NonNull::dangling().as_ptr(),
-            0,
-        ));
-    }
     let first = span.as_ptr().cast::<T>();
+    if span.size() == 0 {
+        // Arrow, for one, checks the alignment of empty buffers too, so the address is kept.
+        let first = NonNull::new(first).filter(|first| first.is_aligned());
+        let first = first.unwrap_or(NonNull::dangling());
+        return Ok(ptr::slice_from_raw_parts_mut(first.as_ptr(), 0));
+    }
     if !first.is_aligned() || !span.size().is_multiple_of(size_of::<T>()) {
         return Err(misfit(&span, std::any::type_name::<T>()));
     }

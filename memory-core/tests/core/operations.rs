@@ -255,6 +255,112 @@ fn awaiting_wakes_the_latest_waker_with_no_runtime() {
     assert!(matches!(poll(3), Poll::Ready(Err(_))));
 }
 
+/// Work that wakes its waiters, and that only the test's own thread may poll while it runs.
+#[derive(Debug)]
+struct Waking {
+    work: Arc<Manual>,
+    wakers: Mutex<Vec<Waker>>,
+    owner: thread::ThreadId,
+    polled_in_background: AtomicBool,
+}
+
+// SAFETY: no work touches memory, and it ends once.
+unsafe impl Signal for Waking {
+    fn poll(&self) -> Progress {
+        let progress = self.work.poll();
+        if !progress.has_stopped() && thread::current().id() != self.owner {
+            self.polled_in_background.store(true, SeqCst);
+        }
+        progress
+    }
+
+    fn wake_when_ended(&self, waker: &Waker) -> bool {
+        self.wakers.lock().unwrap().push(waker.clone());
+        true
+    }
+}
+
+impl Waking {
+    fn running() -> Arc<Self> {
+        Arc::new(Self {
+            work: Manual::running(),
+            wakers: Mutex::default(),
+            owner: thread::current().id(),
+            polled_in_background: AtomicBool::new(false),
+        })
+    }
+
+    fn end(&self) {
+        self.work.set(Progress::Done);
+        let wakers = std::mem::take(&mut *self.wakers.lock().unwrap());
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+#[test]
+fn signals_that_take_a_waker_get_one_each_and_are_not_polled() {
+    let (parts, (bell, rung)) = ([Waking::running(), Waking::running()], mpsc::channel());
+    // A part that can only be polled is no obstacle once it has stopped.
+    let ended = Fence::new(Arc::new(Awaited::default()));
+    let fences = parts.iter().map(|part| Fence::new(part.clone()));
+    let mut operation = pin!(Operation::start(7, |_| Fence::all(fences.chain([ended]))));
+    let mut poll = |name: u8| {
+        let waker = Waker::from(Arc::new(Bell(bell.clone(), name)));
+        operation.as_mut().poll(&mut Context::from_waker(&waker))
+    };
+    for part in &parts {
+        assert!(poll(1).is_pending() && poll(2).is_pending());
+        assert_eq!(part.wakers.lock().unwrap().len(), 1);
+        assert!(rung.recv_timeout(SHORT).is_err());
+        part.end();
+        assert_eq!(rung.try_recv(), Ok(2));
+        assert!(!part.polled_in_background.load(SeqCst));
+    }
+    assert!(matches!(poll(3), Poll::Ready(Ok(7))));
+}
+
+#[test]
+fn a_fence_with_one_part_that_must_be_polled_still_wakes_its_task() {
+    let (waking, polled, (bell, rung)) = (Waking::running(), Manual::running(), mpsc::channel());
+    let fence = Fence::all([Fence::new(waking.clone()), Fence::new(polled.clone())]);
+    let mut operation = pin!(Operation::start((), |_| fence));
+    let waker = Waker::from(Arc::new(Bell(bell, 1)));
+    let mut poll = || operation.as_mut().poll(&mut Context::from_waker(&waker));
+    assert!(poll().is_pending());
+    waking.end();
+    assert!(poll().is_pending());
+    rung.try_iter().for_each(drop);
+    polled.set(Progress::Done);
+    assert_eq!(rung.recv_timeout(LONG), Ok(1));
+    assert!(poll().is_ready());
+}
+
+#[test]
+fn a_cancelled_task_is_let_go_at_once_and_its_buffers_when_the_signal_wakes() {
+    let (work, (buffer, dropped)) = (Waking::running(), mpsc::channel::<()>());
+    let bell = Arc::new(Bell(mpsc::channel().0, 1));
+    let mut operation = Box::pin(Operation::start(buffer, |_| Fence::new(work.clone())));
+    let waker = Waker::from(bell.clone());
+    assert!(
+        operation
+            .as_mut()
+            .poll(&mut Context::from_waker(&waker))
+            .is_pending()
+    );
+    drop((operation, waker));
+    assert_eq!(Arc::strong_count(&bell), 1);
+    assert_eq!(
+        dropped.recv_timeout(SHORT),
+        Err(mpsc::RecvTimeoutError::Timeout)
+    );
+    work.end();
+    assert_eq!(
+        dropped.recv_timeout(LONG),
+        Err(mpsc::RecvTimeoutError::Disconnected)
+    );
+    assert!(!work.polled_in_background.load(SeqCst));
+}
+
 #[derive(Debug)]
 struct Busy(Option<Arc<Manual>>);
 

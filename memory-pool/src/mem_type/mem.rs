@@ -98,7 +98,7 @@ impl<T: Pod> TryFrom<Mem<T>> for DerefMem<T> {
         if let Err(error) = mem.as_typed_mut::<T>() {
             return Err(Failed::new(error, Some(mem)));
         }
-        let first = NonNull::new(mem.span_mut().as_ptr().cast()).filter(|_| !mem.is_empty());
+        let first = NonNull::new(mem.span_mut().as_ptr().cast::<T>()).filter(|it| it.is_aligned());
         let values = NonNull::slice_from_raw_parts(first.unwrap_or(NonNull::dangling()), mem.len);
         Ok(Self { mem, values })
     }

@@ -7,3 +7,5 @@ pub mod spin;
 
 pub use holders::Holders;
 pub use memory_core_contract::internal::*;
+
+pub use crate::watcher::{wake_all, when_ended};
