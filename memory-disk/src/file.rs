@@ -1,6 +1,6 @@
 //! An open file, and what its file system can do.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
@@ -32,6 +32,7 @@ pub(crate) struct DiskFile {
     cached: Option<File>,
     /// For a scratch file, its folder.
     path: PathBuf,
+    writable: bool,
     geometry: Geometry,
     /// The unit in which the file system gives and takes back space.
     block: usize,
@@ -68,6 +69,7 @@ impl DiskFile {
             handle,
             cached: None,
             path: path.into(),
+            writable: true,
             geometry: Geometry {
                 alignment: Alignment::NONE,
                 tail: usize::MAX,
@@ -77,6 +79,31 @@ impl DiskFile {
             fallbacks: Mutex::default(),
             stamp: ForkStamp::now(),
         })
+    }
+
+    /// Opens a file that exists, for reading only if it may not be written.
+    pub(crate) fn with_any_access(path: &Path) -> Result<Self> {
+        use io::ErrorKind::{ExecutableFileBusy, PermissionDenied, ReadOnlyFilesystem};
+        let opened = open::existing(path, true);
+        let refusal = opened.as_ref().err().map(io::Error::kind);
+        let writable = !matches!(
+            refusal,
+            Some(PermissionDenied | ReadOnlyFilesystem | ExecutableFileBusy)
+        );
+        let opened = if writable {
+            opened
+        } else {
+            open::existing(path, false)
+        };
+        let handle = opened.map_err(|cause| io_error("open", path, &cause))?;
+        let file = Self {
+            writable,
+            ..Self::buffered(handle, path)?
+        };
+        if !writable {
+            file.record_fallback(Fallback::NoWriteAccess);
+        }
+        Ok(file)
     }
 
     /// Turns direct I/O on if it is wanted and can be had. Setting the flag afterwards, and not in
@@ -114,7 +141,7 @@ impl DiskFile {
         if len.is_multiple_of(sector) {
             return Ok(());
         }
-        let cached = OpenOptions::new().read(true).write(true).open(&self.path)?;
+        let cached = open::existing(&self.path, self.writable)?;
         if !self.is_same_file(&cached.metadata()?)? {
             return Err(io::Error::other("it was replaced while being opened"));
         }
@@ -171,6 +198,18 @@ impl DiskFile {
         if self.is_inherited() {
             let detail = "the file belongs to the process that this one was forked from";
             return Err(Error::new(ErrorKind::Unavailable, operation, detail).with_backend(NAME));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if !self.writable {
+            let detail = format!("{} is open for reading only", self.path.display());
+            return Err(Error::new(ErrorKind::PermissionDenied, "write", detail).with_backend(NAME));
         }
         Ok(())
     }

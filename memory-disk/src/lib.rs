@@ -35,6 +35,7 @@ mod plan;
 mod reserve;
 mod sector_locks;
 mod storage;
+mod syncs;
 mod sys;
 mod transfer;
 

@@ -52,22 +52,28 @@ impl MappedFile {
         Self::map(DiskStorage::named_with(path, size, CACHED)?)
     }
 
-    /// Maps the whole of the file at `path`, which must exist.
+    /// Maps a [`DiskStorage::open`] file. If this process may not write it, the mapping is
+    /// read-only.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::map(DiskStorage::open_with(path, CACHED)?)
     }
 
     fn map(storage: DiskStorage) -> Result<Self> {
         let file = storage.file();
-        let map = MmapOptions::new()
-            .len(storage.size())
-            .map_raw(file.handle())
-            .map_err(|cause| file.error("map", &cause))?;
+        let mut options = MmapOptions::new();
+        options.len(storage.size());
+        let map = if file.is_writable() {
+            options.map_raw(file.handle())
+        } else {
+            options.map_raw_read_only(file.handle())
+        };
+        let map = map.map_err(|cause| file.error("map", &cause))?;
         Ok(Self { map, storage })
     }
 
     /// The first byte of the mapping. Following it into a named file is sound only while you know
-    /// that nothing else changes those bytes or shortens the file.
+    /// that nothing else changes those bytes or shortens the file. Never write through it if
+    /// [`io_mode`](Self::io_mode) lists [`NoWriteAccess`](crate::Fallback::NoWriteAccess).
     pub fn as_ptr(&self) -> *mut u8 {
         self.map.as_mut_ptr()
     }

@@ -17,6 +17,8 @@ pub enum Fallback {
     /// No hole punching: freed space is reused, but goes back to the file system only from the
     /// end of the file.
     NoHolePunching,
+    /// No permission to write: the file is open for reading only, and a write is an error.
+    NoWriteAccess,
 }
 
 impl fmt::Display for Fallback {
@@ -27,6 +29,7 @@ impl fmt::Display for Fallback {
             Self::NoTmpfile => "no O_TMPFILE",
             Self::NoFallocate => "no fallocate",
             Self::NoHolePunching => "no hole punching",
+            Self::NoWriteAccess => "no write access",
         })
     }
 }

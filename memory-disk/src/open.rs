@@ -1,4 +1,4 @@
-//! Making a file that has no name, so that nothing is left however the process ends.
+//! Opening a named file, and making one that has no name, which no end of the process leaves behind.
 
 use std::fs::{self, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
@@ -6,7 +6,23 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
 const PREFIX: &str = ".memory-disk-scratch-";
+
+pub(crate) fn existing(path: &Path, write: bool) -> io::Result<File> {
+    if write {
+        return OpenOptions::new().read(true).write(true).open(path);
+    }
+    // If the path names a pipe, opening it only for reading would wait for a writer.
+    let mut options = OpenOptions::new();
+    let file = options
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
+    Ok(file)
+}
 
 /// Opens a scratch file in `folder`, and says whether it never had a name.
 pub(crate) fn scratch(folder: &Path) -> io::Result<(File, bool)> {

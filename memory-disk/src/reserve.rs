@@ -36,16 +36,27 @@ impl DiskFile {
     /// After a failure the file may be longer than it was.
     pub(crate) fn reserve_whole(&self, len: usize) -> Result<()> {
         let (before, taken) = self.sizes()?;
-        if len <= before.min(taken) {
+        // Neither test is enough alone: the space may lie past `len`, and some file systems do not
+        // say where their holes are.
+        if len <= before.min(taken) && self.next_hole(0, len) == len {
             // A copy-on-write or compressing file system may yet need more, but it would after
-            // `fallocate` too. Leaving the file alone keeps its modification time.
+            // `fallocate` too.
             return Ok(());
         }
-        self.check_free_space(len, len.saturating_sub(taken))?;
+        // The limit on a file's size does not stop anyone from reading a longer file.
+        if len > before.min(taken) {
+            self.check_free_space(len, len.saturating_sub(taken))?;
+        }
+        let modified = self.handle().metadata().and_then(|old| old.modified());
         self.allocate_space(0..len, || {
             self.fill_holes(before.min(len))?;
             self.write_zeros(before..len)
-        })
+        })?;
+        // No byte has changed, and backups and caches go by this time. Only an owner can set it.
+        if len == before {
+            let _ = modified.and_then(|time| self.handle().set_modified(time));
+        }
+        Ok(())
     }
 
     /// Cuts the file down to `len` bytes if it is longer.
@@ -132,18 +143,20 @@ impl DiskFile {
         Err(full.with_limit("the free disk space", free))
     }
 
+    /// Where the first hole from `from` on begins, or `len` if none does before that.
+    fn next_hole(&self, from: usize, len: usize) -> usize {
+        lseek(self.handle(), from as _, Whence::SeekHole).map_or(len, |at| len.min(at as usize))
+    }
+
     fn fill_holes(&self, len: usize) -> io::Result<()> {
-        let seek = |from: usize, whence| {
-            lseek(self.handle(), from as _, whence).map_or(len, |at| len.min(at as usize))
-        };
-        let mut hole = seek(0, Whence::SeekHole);
+        let mut hole = self.next_hole(0, len);
         while hole < len {
             let data = match lseek(self.handle(), hole as _, Whence::SeekData) {
                 Err(Errno::ENXIO) => len,
                 found => len.min(found? as usize),
             };
             self.write_zeros(hole..data)?;
-            hole = seek(data.max(hole + 1), Whence::SeekHole);
+            hole = self.next_hole(data.max(hole + 1), len);
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! One whole file as a region.
 #![allow(unsafe_code)]
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File};
 use std::path::Path;
 use std::{fmt, io};
 
@@ -11,9 +11,10 @@ use memory_core_handles::{
 
 use crate::engine::Engine;
 use crate::file::{DiskFile, NAME, io_error};
+use crate::syncs::Syncs;
 use crate::sys::retry_on_eintr;
 use crate::transfer::{FileTransfer, PreparedEngine};
-use crate::{DiskOptions, IoMode};
+use crate::{DiskOptions, IoMode, open};
 
 /// A file whose space is reserved up front: an unnamed scratch file, or a named one that holds
 /// your bytes and nothing else.
@@ -38,6 +39,7 @@ pub struct DiskStorage {
     transfer: FileTransfer,
     size: usize,
     named: bool,
+    syncs: Syncs,
 }
 
 impl DiskStorage {
@@ -62,6 +64,7 @@ impl DiskStorage {
             transfer: engine.attach(file),
             size,
             named: false,
+            syncs: Syncs::default(),
         })
     }
 
@@ -77,64 +80,68 @@ impl DiskStorage {
     pub fn named_with(path: impl AsRef<Path>, size: usize, options: DiskOptions) -> Result<Self> {
         Request::new(size).check()?;
         let path = absolute(path.as_ref())?;
-        match read_write().create_new(true).open(&path) {
-            Ok(handle) => Self::from_handle(handle, &path, Some(size), options).inspect_err(|_| {
+        let from_handle =
+            |handle| Self::from_file(DiskFile::buffered(handle, &path)?, Some(size), options);
+        match File::create_new(&path) {
+            Ok(handle) => from_handle(handle).inspect_err(|_| {
                 let _ = fs::remove_file(&path);
             }),
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
-                Self::existing(&path, Some(size), options)
+                let handle = open::existing(&path, true);
+                from_handle(handle.map_err(|cause| io_error("open", &path, &cause))?)
             }
             Err(cause) => Err(io_error("make a file", &path, &cause)),
         }
     }
 
     /// The whole of the file at `path`, which must exist. It stays after drop.
+    ///
+    /// A file that this process may not write is opened for reading, and a write to it then fails
+    /// with [`ErrorKind::PermissionDenied`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(path, DiskOptions::new())
     }
 
     /// [`open`](Self::open), with options. It never truncates.
     pub fn open_with(path: impl AsRef<Path>, options: DiskOptions) -> Result<Self> {
-        Self::existing(&absolute(path.as_ref())?, None, options)
+        let file = DiskFile::with_any_access(&absolute(path.as_ref())?)?;
+        Self::from_file(file, None, options)
     }
 
-    fn existing(path: &Path, size: Option<usize>, options: DiskOptions) -> Result<Self> {
-        let handle = read_write().open(path);
-        let handle = handle.map_err(|cause| io_error("open", path, &cause))?;
-        Self::from_handle(handle, path, size, options)
-    }
-
-    fn from_handle(
-        handle: fs::File,
-        path: &Path,
-        size: Option<usize>,
-        options: DiskOptions,
-    ) -> Result<Self> {
+    fn from_file(mut file: DiskFile, size: Option<usize>, options: DiskOptions) -> Result<Self> {
         let engine = PreparedEngine::new(options.io_uring, Engine::with_shared_ring)?;
-        let mut file = DiskFile::buffered(handle, path)?;
         let (before, _) = file.sizes()?;
         let size = match size {
             Some(size) if options.truncate => size,
             size => before.max(size.unwrap_or(0)),
         };
         let mut prepare = || {
-            file.reserve_whole(size)
-                .map_err(|error| error.with_requested(size))?;
+            if file.is_writable() {
+                file.reserve_whole(size)
+                    .map_err(|error| error.with_requested(size))?;
+            }
             file.enable_direct_io(options.direct_io)?;
             file.open_tail(size)
                 .map_err(|cause| file.error("open", &cause))?;
-            // Last, because it cannot be undone.
-            file.shorten_to(size)
-                .map_err(|cause| file.error("truncate", &cause))
+            // Last, because it cannot be undone. Otherwise the length is left alone, since another
+            // program may be appending.
+            if size < before {
+                file.shorten_to(size)
+                    .map_err(|cause| file.error("truncate", &cause))?;
+            }
+            Ok(())
         };
         if let Err(error) = prepare() {
-            let _ = file.shorten_to(before);
+            if size > before {
+                let _ = file.shorten_to(before);
+            }
             return Err(error);
         }
         Ok(Self {
             transfer: engine.attach(file),
             size,
             named: true,
+            syncs: Syncs::default(),
         })
     }
 
@@ -149,15 +156,21 @@ impl DiskStorage {
     }
 
     /// Returns when every finished write, and the file's name, would survive a power failure.
+    ///
+    /// Once it has failed, written bytes may have been lost, and every later call fails too.
     pub fn sync(&self) -> Result<()> {
         let file = self.file();
-        retry_on_eintr(|| file.handle().sync_all())
-            .and_then(|()| {
-                self.path()
-                    .and_then(Path::parent)
-                    .map_or(Ok(()), sync_folder)
-            })
-            .map_err(|cause| file.error("sync", &cause))
+        // A child shares the descriptor, so it could take the report of an error from its parent.
+        file.check_owner("sync")?;
+        if !file.is_writable() {
+            return Ok(());
+        }
+        let folder = self.path().and_then(Path::parent);
+        self.syncs.run(|| {
+            retry_on_eintr(|| file.handle().sync_all())
+                .and_then(|()| folder.map_or(Ok(()), sync_folder))
+                .map_err(|cause| file.error("sync", &cause))
+        })
     }
 
     /// Closes the file and deletes it. Fails, deleting nothing, if its path now names another.
@@ -180,10 +193,6 @@ impl DiskStorage {
     }
 }
 
-fn read_write() -> OpenOptions {
-    OpenOptions::new().read(true).write(true).clone()
-}
-
 /// The working folder may change before the path is used again.
 fn absolute(path: &Path) -> Result<std::path::PathBuf> {
     std::path::absolute(path).map_err(|cause| io_error("open", path, &cause))
@@ -191,7 +200,7 @@ fn absolute(path: &Path) -> Result<std::path::PathBuf> {
 
 fn sync_folder(folder: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied};
-    match fs::File::open(folder).and_then(|folder| folder.sync_all()) {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
         // A folder may be unreadable, and some file systems do not sync folders.
         Err(cause) if matches!(cause.kind(), InvalidInput | PermissionDenied) => Ok(()),
         outcome => outcome,

@@ -4,10 +4,10 @@
 use std::io;
 use std::sync::Arc;
 
-use memory_core_handles::{Error, ErrorKind, Fence, Move, Need, Result, Span, Transfer};
+use memory_core_handles::{Error, ErrorKind, Fence, Move, Need, Result, Span, Stream, Transfer};
 
 use crate::blocking::aligned;
-use crate::engine::Engine;
+use crate::engine::{Caller, Engine};
 use crate::file::{DiskFile, NAME};
 use crate::mode::{Fallback, IoMode};
 use crate::plan::Extent;
@@ -77,19 +77,11 @@ impl FileTransfer {
     fn owns(&self, span: &Span<'_>) -> bool {
         span.kind() == self.file.kind() && !span.access().is_addressable()
     }
-}
 
-// SAFETY: each move becomes reads or writes of exactly its spans. A partial sector is rewritten
-// with the bytes that it had, under a lock that its other writers take. The engine waits for
-// `after`, runs without being polled, and completes the fence only when every operation has
-// stopped.
-unsafe impl Transfer for FileTransfer {
-    fn supports(&self, Move { src, dst, .. }: &Move<'_>) -> bool {
-        (self.owns(src) && dst.access().is_addressable())
-            || (self.owns(dst) && src.access().is_addressable())
-    }
-
-    unsafe fn submit(&self, moves: &[Move<'_>], after: &[Fence]) -> Result<Fence> {
+    /// # Safety
+    ///
+    /// As for [`Transfer::submit`].
+    unsafe fn start(&self, moves: &[Move<'_>], after: &[Fence], caller: Caller) -> Result<Fence> {
         self.file.check_owner("copy")?;
         let extent = |memory: &Span<'_>, disk: &Span<'_>| Extent {
             memory: memory.addr(),
@@ -104,8 +96,9 @@ unsafe impl Transfer for FileTransfer {
                 writes.push(extent(src, dst));
             }
         }
-        // The limit applies inside a file too, and may have been lowered since it grew.
         if let Some(end) = writes.iter().map(|write| write.offset + write.len).max() {
+            self.file.check_writable()?;
+            // The limit applies inside a file too, and may have been lowered since it grew.
             let geometry = self.file.geometry();
             let sector = if end > geometry.tail {
                 1
@@ -116,7 +109,29 @@ unsafe impl Transfer for FileTransfer {
                 .check_size_limit("write", end.next_multiple_of(sector))?;
         }
         // SAFETY: the caller holds the memory of the moves until the fence has stopped.
-        unsafe { self.engine.submit(&self.file, reads, writes, after) }
+        Ok(unsafe { self.engine.submit(&self.file, reads, writes, after, caller) })
+    }
+}
+
+// SAFETY: each move becomes reads or writes of exactly its spans. A partial sector is rewritten
+// with the bytes that it had, under a lock that its other writers take. The engine waits for
+// `after`, runs without being polled, and completes the fence only when every operation has
+// stopped.
+unsafe impl Transfer for FileTransfer {
+    fn supports(&self, Move { src, dst, .. }: &Move<'_>) -> bool {
+        (self.owns(src) && dst.access().is_addressable())
+            || (self.owns(dst) && src.access().is_addressable())
+    }
+
+    unsafe fn submit(&self, moves: &[Move<'_>], after: &[Fence]) -> Result<Fence> {
+        // SAFETY: the duties are the same.
+        unsafe { self.start(moves, after, Caller::MustNotBlock) }
+    }
+
+    unsafe fn copy_blocking(&self, moves: &[Move<'_>], streams: &[Stream]) -> Option<Result<()>> {
+        // SAFETY: the caller holds the memory until this returns, which is after the wait.
+        let copy = || unsafe { self.start(moves, &[], Caller::MayBlock) }?.wait_until_stopped();
+        streams.is_empty().then(copy)
     }
 
     unsafe fn fill(&self, dst: Span<'_>, byte: u8, after: &[Fence]) -> Result<Fence> {
@@ -135,7 +150,7 @@ unsafe impl Transfer for FileTransfer {
         });
         let moves = moves.collect::<Result<Vec<_>>>()?;
         // SAFETY: the destinations are disjoint parts of `dst`, and `buffer` outlives the wait.
-        unsafe { self.submit(&moves, after) }?.wait_until_stopped()?;
+        unsafe { self.start(&moves, after, Caller::MayBlock) }?.wait_until_stopped()?;
         Ok(Fence::done())
     }
 }

@@ -6,8 +6,10 @@
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::Waker;
+use std::{io, mem};
 
-use memory_core_handles::internal::{ForkStamp, lock};
+use memory_core_handles::internal::{ForkStamp, lock, wake_all};
 use memory_core_handles::{Deadline, Error, ErrorKind, Progress, Signal};
 
 use crate::blocking;
@@ -28,6 +30,7 @@ struct State {
     /// The only job of the batch, until an engine or a waiting caller begins it.
     only_job: Option<Job>,
     has_waiters: bool,
+    wakers: Vec<Waker>,
 }
 
 impl Completion {
@@ -82,6 +85,17 @@ unsafe impl Signal for Completion {
         }
         self.wait_in(state, deadline).progress.clone()
     }
+
+    fn wake_when_ended(&self, waker: &Waker) -> bool {
+        if self.forked().is_none() {
+            let waker = waker.clone();
+            let mut state = lock(&self.state);
+            if !state.progress.has_stopped() {
+                state.wakers.push(waker);
+            }
+        }
+        true
+    }
 }
 
 /// Completes when it is dropped, which is when its last job has stopped.
@@ -98,6 +112,7 @@ impl Batch {
             progress: Progress::Running,
             only_job: None,
             has_waiters: false,
+            wakers: Vec::new(),
         };
         Arc::new(Self {
             file: Some(Arc::clone(file)),
@@ -133,11 +148,12 @@ impl Drop for Batch {
             Some(error) => Progress::Failed(error),
             None => Progress::Done,
         };
-        let has_waiters = state.has_waiters;
+        let (has_waiters, wakers) = (state.has_waiters, mem::take(&mut state.wakers));
         drop(state);
         if has_waiters {
             self.completion.stopped.notify_all();
         }
+        wake_all(wakers);
     }
 }
 
@@ -185,6 +201,11 @@ impl Job {
 
     pub(super) fn finish(mut self) {
         self.finished = true;
+    }
+
+    /// Fails the job's batch, because no thread could be started to run it.
+    pub(super) fn fail_for_want_of_a_thread(self, cause: &io::Error) {
+        self.batch.fail(self.file().error("start a thread", cause));
     }
 
     /// Does the job on this thread, unless its batch has failed already.

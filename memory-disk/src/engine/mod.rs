@@ -9,14 +9,15 @@ use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 use std::{io, mem};
 
-use memory_core_handles::internal::ForkStamp;
-use memory_core_handles::{Deadline, Fence, Progress, Result};
+use memory_core_handles::internal::{ForkStamp, when_ended};
+use memory_core_handles::{Fence, Progress};
 
 use crate::file::DiskFile;
 use crate::plan::{Direction, Extent, Route};
 use job::{Batch, Job, QueuedJob};
 use ring::Ring;
-use workers::{Workers, spawn};
+pub(crate) use workers::Caller;
+use workers::Workers;
 
 #[derive(Debug)]
 pub(crate) struct Engine {
@@ -72,7 +73,8 @@ impl Engine {
         reads: Vec<Extent>,
         writes: Vec<Extent>,
         after: &[Fence],
-    ) -> Result<Fence> {
+        caller: Caller,
+    ) -> Fence {
         let batch = Batch::new(file);
         let mut jobs = Vec::with_capacity(reads.len() + writes.len());
         for (direction, extents) in [(Direction::Read, reads), (Direction::Write, writes)] {
@@ -84,22 +86,24 @@ impl Engine {
         let fence = Fence::new(batch.completion());
         let done = |fence: &Fence| matches!(fence.poll(), Progress::Done);
         if after.iter().all(done) {
-            self.dispatch(jobs);
-            return Ok(fence);
+            self.dispatch(jobs, caller);
+            return fence;
         }
-        // Not on a worker: the fences may themselves be waiting for disk I/O.
-        let (engine, dependencies) = (Arc::clone(self), Fence::all(after.iter().cloned()));
-        spawn("memory-disk-gate", move || {
-            match dependencies.wait(Deadline::NEVER) {
-                Ok(()) => engine.dispatch(jobs),
+        let engine = Arc::clone(self);
+        when_ended(Fence::all(after.iter().cloned()), move |outcome| {
+            if engine.stamp.is_inherited() {
+                // The parent does the copy, and may have held the batch's lock at the fork.
+                return mem::forget((batch, jobs));
+            }
+            match outcome {
+                Ok(()) => engine.dispatch(jobs, Caller::MustNotBlock),
                 Err(error) => batch.fail(error),
             }
-        })
-        .map_err(|cause| file.error("start a thread", &cause))?;
-        Ok(fence)
+        });
+        fence
     }
 
-    fn dispatch(&self, jobs: Vec<Job>) {
+    fn dispatch(&self, jobs: Vec<Job>, caller: Caller) {
         let to_queued = if jobs.len() == 1 {
             Job::share_with_waiter
         } else {
@@ -109,7 +113,7 @@ impl Engine {
         for job in jobs {
             match job.operation().route {
                 Route::Aligned => aligned.push(to_queued(job)),
-                Route::Bounced | Route::Tail => self.workers.push(to_queued(job)),
+                Route::Bounced | Route::Tail => self.workers.push(to_queued(job), caller),
             }
         }
         if let Some(ring) = &self.ring
@@ -117,7 +121,9 @@ impl Engine {
         {
             ring.push(&mut aligned);
         }
-        aligned.into_iter().for_each(|job| self.workers.push(job));
+        for job in aligned {
+            self.workers.push(job, caller);
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use memory_core_handles::internal::lock;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::job::{Job, QueuedJob};
-use super::workers::{Workers, spawn};
+use super::workers::{Caller, Workers, spawn};
 use crate::plan::Direction;
 use crate::sys::retry_on_eintr;
 
@@ -194,7 +194,7 @@ impl RingThread {
                 }
                 // The workers handle short transfers, interruptions and memory that cannot
                 // be pinned. A real error happens to them again, and they report it.
-                Some(job) => self.workers.push(QueuedJob::Owned(job)),
+                Some(job) => self.workers.push(QueuedJob::Owned(job), Caller::MayBlock),
             }
         }
     }
@@ -216,7 +216,9 @@ impl RingThread {
         for user_data in std::mem::take(&mut self.queued) {
             jobs.extend(self.unload(user_data).map(QueuedJob::Owned));
         }
-        jobs.into_iter().for_each(|job| self.workers.push(job));
+        for job in jobs {
+            self.workers.push(job, Caller::MayBlock);
+        }
         while self.free.len() < DEPTH {
             // Completions are posted whenever this thread leaves a system call.
             std::thread::sleep(Duration::from_millis(1));

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
-use std::{io, thread};
+use std::{io, mem, thread};
 
 use memory_core_handles::internal::lock;
 use nix::sys::signal::{SigSet, Signal};
@@ -28,8 +28,15 @@ struct State {
     closed: bool,
 }
 
+/// Whether a thread that queues a job may do I/O itself, should no worker start.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Caller {
+    MayBlock,
+    MustNotBlock,
+}
+
 impl Workers {
-    pub(super) fn push(self: &Arc<Self>, queued: QueuedJob) {
+    pub(super) fn push(self: &Arc<Self>, queued: QueuedJob, caller: Caller) {
         let mut state = lock(&self.state);
         state.queue.push_back(queued);
         let needs_thread = state.queue.len() > state.idle && state.threads < MAX_THREADS;
@@ -39,9 +46,24 @@ impl Workers {
             return self.work.notify_one();
         }
         let workers = Arc::clone(self);
-        if spawn("memory-disk-io", move || workers.serve(IDLE_TIMEOUT)).is_err() {
-            // No thread could be started, so the caller does the work of the one that was counted.
-            self.serve(Duration::ZERO);
+        match spawn("memory-disk-io", move || workers.serve(IDLE_TIMEOUT)) {
+            Ok(()) => {}
+            // The caller does the work of the thread that was counted.
+            Err(_) if caller == Caller::MayBlock => self.serve(Duration::ZERO),
+            Err(cause) => self.uncount_thread(&cause),
+        }
+    }
+
+    /// Leaves the queue to the other threads, or fails its jobs if there are none.
+    fn uncount_thread(&self, cause: &io::Error) {
+        let mut state = lock(&self.state);
+        state.threads -= 1;
+        if state.threads == 0 {
+            let stranded = mem::take(&mut state.queue);
+            drop(state);
+            for job in stranded.into_iter().filter_map(QueuedJob::into_job) {
+                job.fail_for_want_of_a_thread(cause);
+            }
         }
     }
 

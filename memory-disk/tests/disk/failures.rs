@@ -144,3 +144,27 @@ fn after_any_one_failed_call_a_named_file_has_its_old_bytes() {
     });
     assert!(runs > 10, "{runs} runs");
 }
+
+/// Fails only the first call, as Linux does after a failed write-back.
+fn failing_once() -> impl FnMut(&Call) -> Answer {
+    let mut first = Some(Answer::Fail(libc::EIO));
+    move |_| first.take().unwrap_or(Answer::Proceed)
+}
+
+#[test]
+fn after_a_failed_sync_every_later_one_fails() {
+    let folder = folder();
+    let file = DiskStorage::named(folder.path().join("file"), 100).unwrap();
+    let mapped = MappedFile::named(folder.path().join("mapped"), 100).unwrap();
+    let syncs: [&(dyn Fn() -> Result<(), Error> + Sync); 2] = [&|| file.sync(), &|| mapped.sync()];
+    for sync in syncs {
+        answering(&[libc::SYS_fsync], failing_once(), || {
+            std::thread::scope(|scope| {
+                for _ in 0..4 {
+                    scope.spawn(|| assert_eq!(sync().unwrap_err().kind(), ErrorKind::Io));
+                }
+            });
+        });
+        assert_eq!(sync().unwrap_err().kind(), ErrorKind::Io);
+    }
+}

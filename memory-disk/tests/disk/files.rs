@@ -1,12 +1,14 @@
 //! Named, scratch and mapped files.
 #![allow(unsafe_code)]
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use memory_core::{NixlCompatible, NixlMemType, StorageKind};
 use memory_disk::prelude::*;
-use memory_disk::{DiskOptions, DiskStorage, MappedFile};
+use memory_disk::{DiskOptions, DiskStorage, Fallback, MappedFile};
 
 use crate::child;
 use crate::exercise::*;
@@ -141,4 +143,90 @@ fn a_mapped_named_file_gives_no_slice_and_survives_truncation() {
 
     fs::write(&path, "").unwrap();
     assert_eq!(contents(&mapped).unwrap_err().kind(), ErrorKind::Io);
+}
+
+#[test]
+fn a_file_that_may_not_be_written_opens_and_refuses_only_writes() {
+    child::alone(|| {
+        // Not in the build folder, which another user may be unable to reach.
+        let folder = tempfile::tempdir().unwrap();
+        let (path, pipe) = (folder.path().join("weights"), folder.path().join("pipe"));
+        let mut bytes = pattern(1, 10_001);
+        fs::write(&path, &bytes).unwrap();
+        // It is sparse, and ends inside a sector.
+        bytes.resize(MIB + 5, 0);
+        let sparse = fs::File::options().write(true).open(&path).unwrap();
+        sparse.set_len(bytes.len() as u64).unwrap();
+        nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        for (path, mode) in [(folder.path(), 0o755), (&path, 0o444), (&pipe, 0o444)] {
+            fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+        }
+        // Permissions do not bind root, so it acts as `nobody`. For others the change fails.
+        // SAFETY: the call takes no memory.
+        let user = unsafe { libc::geteuid() };
+        // SAFETY: as above.
+        unsafe { libc::seteuid(65_534) };
+
+        let refused = |outcome: Result<(), Error>| {
+            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::PermissionDenied);
+        };
+        for options in every_mode() {
+            let mut file = DiskStorage::open_with(&path, options).unwrap();
+            assert!(
+                file.io_mode()
+                    .fallbacks()
+                    .contains(&Fallback::NoWriteAccess)
+            );
+            refused(file.write_at(0, b"x"));
+            refused(file.fill_bytes(1));
+            file.sync().unwrap();
+            assert!(contents(&file).unwrap() == bytes);
+        }
+        let mut mapped = MappedFile::open(&path).unwrap();
+        refused(mapped.write_at(0, b"x"));
+        assert!(contents(&mapped).unwrap() == bytes);
+        // SAFETY: the byte is inside the mapping, and nothing changes the file.
+        assert_eq!(unsafe { *mapped.as_ptr().add(10_000) }, bytes[10_000]);
+        refused(DiskStorage::named(&path, 2 * MIB).map(drop));
+        assert_eq!(
+            DiskStorage::open(&pipe).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
+        // SAFETY: as above.
+        unsafe { libc::seteuid(user) };
+    });
+}
+
+#[test]
+fn a_sparse_file_is_reserved_whatever_space_it_has_further_on() {
+    let folder = folder();
+    let cut = fs::File::create(folder.path().join("cut")).unwrap();
+    cut.write_all_at(&pattern(1, 2 * MIB), 4 * MIB as u64)
+        .unwrap();
+    let kept = fs::File::create(folder.path().join("kept")).unwrap();
+    kept.set_len(MIB as u64).unwrap();
+    let past_the_end = nix::fcntl::FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    nix::fcntl::fallocate(&kept, past_the_end, MIB as _, MIB as _).unwrap();
+    for (name, reserved) in [("cut", MIB), ("kept", 2 * MIB)] {
+        let options = DiskOptions::new().with_truncate(true);
+        let file = DiskStorage::named_with(folder.path().join(name), MIB, options).unwrap();
+        assert!(taken(file.storage_kind()) >= reserved, "{name}");
+        assert!(contents(&file).unwrap() == vec![0; MIB]);
+    }
+}
+
+#[test]
+fn opening_a_file_keeps_its_modification_time() {
+    let folder = folder();
+    let path = folder.path().join("sparse");
+    let file = fs::File::create(&path).unwrap();
+    file.set_len(MIB as u64).unwrap();
+    file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    for _ in 0..2 {
+        DiskStorage::open(&path).unwrap();
+        assert_eq!(
+            file.metadata().unwrap().modified().unwrap(),
+            SystemTime::UNIX_EPOCH
+        );
+    }
 }

@@ -1,5 +1,6 @@
 //! The disk backend and its storage types, on the file system of the build folder.
 
+mod awaiting;
 mod child;
 mod contract;
 mod exercise;
