@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use crate::{fetch, shell};
 
 const NIXL: &str = "nixl-cu12==1.5.1";
+/// The last release that reports failed file I/O as a success.
+const OLD_NIXL: &str = "nixl-cu12==1.4.1";
 const LIBCLANG: &str = "libclang==18.1.1";
 
 /// The variables that building `nixl-sys` needs, after fetching what they point to.
@@ -28,11 +30,11 @@ pub fn environment() -> Result<Vec<(String, OsString)>> {
 
 pub fn run() -> Result<()> {
     let build = environment()?;
-    let libraries = fetch::wheel(NIXL)?.join(".nixl_cu12.mesonpy.libs");
-    let inherited = env::var_os("LD_LIBRARY_PATH");
-    let inherited = inherited.iter().flat_map(env::split_paths);
-    let search_path = env::join_paths([libraries].into_iter().chain(inherited))?;
-    let cargo = |task: &str, rest: &str| {
+    let cargo = |nixl: &str, task: &str, rest: &str| {
+        let libraries = fetch::wheel(nixl)?.join(".nixl_cu12.mesonpy.libs");
+        let inherited = env::var_os("LD_LIBRARY_PATH");
+        let inherited = inherited.iter().flat_map(env::split_paths);
+        let search_path = env::join_paths([libraries].into_iter().chain(inherited))?;
         let args = format!("{task} --package memory-nixl --features nixl-sys-1 {rest}");
         shell::run(
             shell::cargo(&args)
@@ -45,9 +47,16 @@ pub fn run() -> Result<()> {
                 .env("UCX_NET_DEVICES", "lo"),
         )
     };
-    cargo("test", "--tests -- --include-ignored")?;
-    cargo("test", "--doc")?;
-    cargo("run", "--example kv_handoff")?;
-    println!("test-nixl: passed with {NIXL}, over TCP on the loopback interface");
+    cargo(
+        NIXL,
+        "test",
+        "--tests -- --include-ignored --skip an_old_library",
+    )?;
+    cargo(NIXL, "test", "--doc")?;
+    cargo(NIXL, "run", "--example kv_handoff")?;
+    // Every test that uses a file has that word in its name.
+    cargo(OLD_NIXL, "test", "--test agent -- --ignored --skip file")?;
+    cargo(OLD_NIXL, "test", "--test agent -- --ignored an_old_library")?;
+    println!("test-nixl: passed with {NIXL} and {OLD_NIXL}, over TCP on the loopback interface");
     Ok(())
 }

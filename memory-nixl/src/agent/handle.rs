@@ -11,11 +11,12 @@ use memory_core_handles::{
 };
 use nixl_sys::{AgentConfig, ThreadSync};
 
+use super::batch::Batch;
 use super::error::{error, failure};
 use super::notification::Notification;
 use super::peer::Peer;
 use super::state::{AgentState, RECEIVE};
-use super::transfer::Batch;
+use super::transfer;
 use crate::registrar::NixlRegistrar;
 
 /// One end of NIXL transfers. Clones share it.
@@ -110,15 +111,16 @@ impl NixlAgent {
 
     /// Learns of a peer and its registered memory. Newer metadata of the same peer adds to it.
     ///
+    /// If the peer has registered anew some addresses that it had freed, the newer metadata replaces
+    /// the old. That happens once the running transfers with the peer have ended, and transfers that
+    /// are started meanwhile wait for it.
+    ///
     /// # Safety
     ///
     /// The bytes are the unchanged metadata of an agent that is trusted: the transports follow
     /// the addresses and lengths in them unchecked.
     pub unsafe fn connect(&self, metadata: &[u8]) -> Result<Peer> {
-        let name = self.0.raw("connect")?.load_remote_md(metadata);
-        let name = name.map_err(|cause| failure("connect", "the peer's metadata", &cause))?;
-        // This fails while transfers with a lost peer of the same name are still running.
-        self.0.use_peer("connect", &name)?;
+        let name = (self.0.connections).connect(self.0.raw("connect")?, metadata)?;
         Ok(Peer::new(self.0.clone(), name))
     }
 
@@ -161,7 +163,8 @@ impl NixlAgent {
     /// Copies the first region of each pair to the second, both registered here: to a file, from a
     /// file, or within memory. It fails as [`Peer::write`] does.
     ///
-    /// NIXL has no bounce buffers, so a file with direct I/O takes only aligned copies.
+    /// NIXL has no bounce buffers, so a file with direct I/O takes only aligned copies, and any
+    /// other fails with [`ErrorKind::InvalidInput`] before it starts.
     pub fn start_batch<S, D>(&self, pairs: Vec<(S, D)>) -> Operation<Vec<(S, D)>>
     where
         S: Region + 'static,
@@ -172,7 +175,7 @@ impl NixlAgent {
             let added = (pairs.iter_mut())
                 .try_for_each(|(src, dst)| batch.add_copy(S::span(src), dst.span_mut()));
             // SAFETY: the operation holds the regions in place until the fence has stopped.
-            unsafe { batch.start(added, None) }
+            unsafe { transfer::start(batch, added, None) }
         })
     }
 }

@@ -1,8 +1,12 @@
 //! The real transport, through `nixl-sys`.
 
+mod batch;
 mod connections;
 mod error;
+mod file_queue;
+mod file_rules;
 mod handle;
+mod metadata;
 mod notification;
 mod peer;
 mod poller;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use memory_core_handles::{NixlDescriptor, Operation, Region, RegionMut, Result};
 use nixl_sys::XferOp;
 
+use super::batch::Batch;
 use super::state::AgentState;
-use super::transfer::Batch;
+use super::transfer;
 
 /// Another agent, from [`NixlAgent::connect`](crate::NixlAgent::connect).
 #[derive(Clone, Debug)]
@@ -43,7 +44,7 @@ impl Peer {
             let added = (pairs.iter())
                 .try_for_each(|(ours, theirs)| batch.add(XferOp::Write, ours.span(), *theirs));
             // SAFETY: the operation holds the regions in place until the fence has stopped.
-            unsafe { batch.start(added, notification) }
+            unsafe { transfer::start(batch, added, notification) }
         })
     }
 
@@ -69,7 +70,7 @@ impl Peer {
             let added = (pairs.iter_mut())
                 .try_for_each(|(theirs, ours)| batch.add(XferOp::Read, ours.span_mut(), *theirs));
             // SAFETY: the operation holds the regions, uniquely, until the fence has stopped.
-            unsafe { batch.start(added, notification) }
+            unsafe { transfer::start(batch, added, notification) }
         })
     }
 

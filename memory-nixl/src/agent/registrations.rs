@@ -9,6 +9,7 @@ use memory_core_handles::{ErrorKind, NixlDescriptor, NixlMemType, Result};
 use nixl_sys::{MemType, RegistrationHandle};
 
 use super::error::{error, failure};
+use super::file_rules::FileRules;
 
 pub(super) fn mem_type(range: &NixlDescriptor) -> MemType {
     match range.mem_type {
@@ -25,6 +26,7 @@ pub(super) fn mem_type(range: &NixlDescriptor) -> MemType {
 #[derive(Debug)]
 pub(super) struct RegisteredRange {
     range: NixlDescriptor,
+    pub(super) file: Option<FileRules>,
     /// Unset while NIXL is still pinning the memory.
     handle: OnceLock<RegistrationHandle>,
 }
@@ -56,8 +58,10 @@ fn end(range: &NixlDescriptor) -> u64 {
 
 impl Registrations {
     pub(super) fn register(&self, agent: &nixl_sys::Agent, range: &NixlDescriptor) -> Result<()> {
+        let is_file = range.mem_type == NixlMemType::File;
         let entry = Arc::new(RegisteredRange {
             range: *range,
+            file: is_file.then(|| FileRules::of(range)).transpose()?,
             handle: OnceLock::new(),
         });
         let mut entries = lock(&self.0);

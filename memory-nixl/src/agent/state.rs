@@ -10,6 +10,7 @@ use memory_core_handles::{ErrorKind, Result};
 
 use super::connections::Connections;
 use super::error::{error, failure};
+use super::file_queue::FileQueue;
 use super::notification::{Inbox, Notification};
 use super::poller::Poller;
 use super::registrations::Registrations;
@@ -21,6 +22,7 @@ pub(super) struct AgentState {
     pub(super) name: String,
     pub(super) registrations: Registrations,
     pub(super) connections: Connections,
+    pub(super) file_queue: Arc<FileQueue>,
     pub(super) inbox: Inbox,
     pub(super) poller: Arc<Poller>,
     fork: ForkStamp,
@@ -33,6 +35,7 @@ impl AgentState {
             raw: ManuallyDrop::new(agent),
             registrations: Registrations::default(),
             connections: Connections::default(),
+            file_queue: Arc::default(),
             inbox: Inbox::default(),
             poller: Arc::default(),
             fork: ForkStamp::now(),
@@ -52,14 +55,17 @@ impl AgentState {
         Ok(&self.raw)
     }
 
-    pub(super) fn use_peer(
+    /// `None` while the peer's metadata is about to be replaced.
+    pub(super) fn try_use_peer(
         self: &Arc<Self>,
         operation: &'static str,
         peer: &str,
-    ) -> Result<PeerGuard> {
-        self.connections.acquire(operation, peer)?;
-        let (agent, peer) = (self.clone(), peer.into());
-        Ok(PeerGuard { agent, peer })
+    ) -> Result<Option<PeerGuard>> {
+        let is_ready = self.connections.try_acquire(operation, peer)?;
+        Ok(is_ready.then(|| PeerGuard {
+            agent: self.clone(),
+            peer: peer.into(),
+        }))
     }
 
     pub(super) fn notify(&self, peer: &str, message: &[u8]) -> Result<()> {

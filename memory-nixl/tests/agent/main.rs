@@ -2,5 +2,7 @@
 #![allow(unsafe_code)]
 
 mod failures;
+mod files;
 mod partner;
+mod reconnecting;
 mod transfers;

@@ -132,7 +132,7 @@ fn a_copy_within_memory_is_never_given_to_the_file_plugin() {
 }
 
 #[derive(Debug)]
-struct Kernel(Mutex<Progress>);
+pub(crate) struct Kernel(pub(crate) Mutex<Progress>);
 
 // SAFETY: it stands for no work, and the test changes it once.
 unsafe impl Signal for Kernel {
@@ -142,7 +142,7 @@ unsafe impl Signal for Kernel {
 }
 
 #[derive(Debug)]
-struct Behind(Fence);
+pub(crate) struct Behind(pub(crate) Fence);
 
 // SAFETY: nothing is ever queued but the work behind the one fence.
 unsafe impl Queue for Behind {
