@@ -38,6 +38,8 @@ impl Display for Failure {
     }
 }
 
+impl std::error::Error for Failure {}
+
 /// Quotes a piece of an input file for a message: short, and free of terminal control codes.
 pub(crate) fn excerpt(text: &str) -> String {
     const SHOWN: usize = 40;

@@ -3,6 +3,7 @@
 
 mod figures;
 mod files;
+mod recordings;
 mod refusals;
 mod shared;
 

@@ -23,11 +23,13 @@ use crate::backends::BackendName;
 use crate::failure::Failure;
 use crate::lines::Source;
 use crate::outcome::{Outcome, Table};
-use crate::trace::Trace;
+pub use crate::trace::{Trace, TraceEvent};
 
 #[derive(Serialize)]
 struct Summary<'a> {
     format: &'a str,
+    /// What the reader rebuilt, assumed or left out.
+    notes: &'a [String],
     backend: String,
     events: usize,
     streams: usize,
@@ -104,6 +106,7 @@ pub fn run(args: &Args) -> Result<Outcome, Failure> {
 
     let summary = Summary {
         format: &trace.format,
+        notes: trace.notes(),
         backend: args.backend.to_string(),
         events: trace.events.len(),
         streams: streams.count(),
@@ -184,6 +187,9 @@ impl Summary<'_> {
             if let Some(value) = value {
                 table.row(&[&name, &value]);
             }
+        }
+        for note in self.notes {
+            table.row(&[&"note", note]);
         }
         table
     }

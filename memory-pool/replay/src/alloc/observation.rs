@@ -32,6 +32,7 @@ impl Observation {
         with_history: bool,
     ) -> Self {
         let mut seen = Self {
+            addresses: vec![None; trace.blocks.len()],
             timeline: Timeline::new(TimeUnit::Events),
             ..Self::default()
         };
@@ -60,7 +61,7 @@ impl Observation {
                         });
                     }
                 }
-                seen.addresses.push(slot.as_ref().map(Block::addr));
+                seen.addresses[event.block as usize] = slot.as_ref().map(Block::addr);
             }
             let reserved = with_history.then(|| pool.stats().reserved_bytes as u64);
             seen.timeline.record(position as u64 + 1, live, reserved);

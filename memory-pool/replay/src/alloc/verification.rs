@@ -102,7 +102,6 @@ mod tests {
     use memory_core_handles::{Access, Allocation, BackendInfo};
 
     use super::*;
-    use crate::lines::Source;
 
     /// Breaks the contract: every block is the same memory.
     #[derive(Debug)]
@@ -126,7 +125,7 @@ mod tests {
     #[test]
     fn overwritten_blocks_are_found_on_free_and_at_the_end() {
         let text = "event,id,bytes\nalloc,1,1048579\nalloc,2,9\nfree,1,\nalloc,3,1\n";
-        let trace = Trace::read(Source::new("trace", text.as_bytes()).unwrap(), None).unwrap();
+        let trace = Trace::from_reader("trace", text.as_bytes(), None).unwrap();
         let host = Memory::new(memory_host::HostBackend::new());
         assert_eq!(
             corrupt_blocks(&trace, &Streams::default(), &host.erased(), |_| false).unwrap(),

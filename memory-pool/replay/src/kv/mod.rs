@@ -23,7 +23,7 @@ use crate::progress;
 use cache::Cache;
 use report::Report;
 use setup::{TierArg, TierSetup};
-use workload::Workload;
+pub use workload::Workload;
 
 const MAX_BLOCK: usize = 1 << 30;
 

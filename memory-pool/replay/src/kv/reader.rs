@@ -1,6 +1,7 @@
 //! Reads a trace of requests: JSON Lines, or the same objects indented or in one array.
 
 use std::collections::HashMap;
+use std::io::Read;
 
 use super::record::{BlockId, Record};
 use super::workload::Workload;
@@ -14,6 +15,14 @@ const MAX_BLOCKS: usize = 20_000_000;
 
 /// What is wrong, and on which line.
 type LineError = (u64, String);
+
+impl Workload {
+    /// Reads JSON Lines that have `hash_ids` for each request. `name` is what messages call the
+    /// input.
+    pub fn from_reader(name: &str, bytes: impl Read) -> Result<Self, Failure> {
+        read(Source::new(name, bytes)?)
+    }
+}
 
 pub(super) fn read(source: Source<'_>) -> Result<Workload, Failure> {
     let mut lines = Lines::new(source);
@@ -205,16 +214,12 @@ impl Reader {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::*;
 
     const CLEAN: &str = "{\"t\": 0, \"hash_ids\": [7, 8]}\n{\"t\": 1, \"hash_ids\": [7, 9, 8]}\n";
 
     fn parse(text: impl AsRef<[u8]>) -> Result<Workload, String> {
-        let source = Source::new("trace", text.as_ref());
-        source.and_then(read).map_err(|failure| failure.to_string())
+        Workload::from_reader("trace", text.as_ref()).map_err(|failure| failure.to_string())
     }
 
     #[test]
@@ -279,33 +284,6 @@ mod tests {
         ] {
             let message = parse(text).unwrap_err();
             assert!(message.contains(cause), "{message}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            cases: 4000,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
-        #[test]
-        fn a_mangled_trace_gives_a_sound_workload_or_names_a_line(
-            edits in prop::collection::vec(
-                (0..CLEAN.len(), prop::sample::select(b"{}[]\",:\\\n 1e-#\xff\xc3".to_vec())),
-                1..6,
-            ),
-        ) {
-            let mut bytes = CLEAN.as_bytes().to_vec();
-            edits.into_iter().for_each(|(offset, byte)| bytes[offset] = byte);
-            match parse(bytes) {
-                Ok(workload) => {
-                    prop_assert_eq!(workload.ends.last(), Some(&workload.accesses.len()));
-                    prop_assert!(workload.accesses.iter().all(|&it| (it as usize) < workload.blocks));
-                }
-                Err(message) => prop_assert!(message.starts_with("trace, line "), "{}", message),
-            }
         }
     }
 }

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::pattern::mix;
 
+/// The requests that a key-value cache serves, each a list of blocks.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Workload {
+pub struct Workload {
     /// The block of every access. Blocks are numbered in the order of their first access.
     pub(super) accesses: Vec<u32>,
     /// Where each request ends in `accesses`.
@@ -14,6 +15,12 @@ pub(super) struct Workload {
 }
 
 impl Workload {
+    /// The blocks of each request. They are numbered from zero in the order of their first access,
+    /// whatever ids the file gave them.
+    pub fn requests(&self) -> impl Iterator<Item = &[u32]> {
+        (0..).map_while(|index| Some(&self.accesses[self.request(index)?]))
+    }
+
     pub(super) fn request(&self, index: usize) -> Option<Range<usize>> {
         let end = *self.ends.get(index)?;
         Some(index.checked_sub(1).map_or(0, |last| self.ends[last])..end)

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::num::NonZeroU32;
 
+use memory_core_handles::internal::ByteSize;
+
 use super::events::{Event, Trace, TracedBlock};
 use crate::failure::excerpt;
 
@@ -11,6 +13,8 @@ const MAX_BLOCK_BYTES: u64 = 1 << 44;
 const MAX_ID_BYTES: usize = 64;
 const MAX_LABELS: usize = 65_535;
 const MAX_LABEL_BYTES: usize = 4096;
+const OVERFLOW: &str = "the live bytes overflow 64 bits";
+const EARLIER: &str = "allocated before the recording";
 
 pub(super) struct Builder {
     trace: Trace,
@@ -22,6 +26,9 @@ pub(super) struct Builder {
     labels: HashMap<String, u32>,
     vacant_slots: Vec<u32>,
     live_bytes: u64,
+    /// The allocations from before the recording, which go in front of the file's own events.
+    earlier: Vec<Event>,
+    failed_requests: usize,
 }
 
 impl Builder {
@@ -38,6 +45,8 @@ impl Builder {
             labels: HashMap::new(),
             vacant_slots: Vec::new(),
             live_bytes: 0,
+            earlier: Vec::new(),
+            failed_requests: 0,
         }
     }
 
@@ -50,6 +59,58 @@ impl Builder {
         stream: &str,
         position: u64,
     ) -> Result<(), String> {
+        let slot = self.vacant_slots.pop();
+        let event = self.add_block(id, bytes, label, stream, position, slot)?;
+        self.trace.peak_live_bytes = self.trace.peak_live_bytes.max(self.live_bytes);
+        self.push(event)
+    }
+
+    /// Adds a block that has been live since before the first event. No event so far has its id.
+    pub(super) fn allocate_earlier(
+        &mut self,
+        id: &str,
+        bytes: u64,
+        label: Option<&str>,
+        stream: &str,
+    ) -> Result<(), String> {
+        // A vacant slot has been used since then, so it takes a new one.
+        let event = self.add_block(id, bytes, label.unwrap_or(EARLIER), stream, 0, None)?;
+        let peak = self.trace.peak_live_bytes.checked_add(bytes);
+        self.trace.peak_live_bytes = peak.ok_or(OVERFLOW)?;
+        self.check_length()?;
+        self.earlier.push(event);
+        Ok(())
+    }
+
+    /// Adds a request that the program was refused. The program never had the block, so it is
+    /// freed at once.
+    pub(super) fn failed_request(
+        &mut self,
+        bytes: u64,
+        label: &str,
+        stream: &str,
+        position: u64,
+    ) -> Result<(), String> {
+        self.failed_requests += 1;
+        let id = format!("failed at {} {position}", self.unit);
+        // An absurd size is a common cause of failure, and no reason to refuse the file.
+        self.allocate(&id, bytes.min(MAX_BLOCK_BYTES), label, stream, position)?;
+        self.free(&id, None, stream)
+    }
+
+    pub(super) fn note(&mut self, note: String) {
+        self.trace.notes.push(note);
+    }
+
+    fn add_block(
+        &mut self,
+        id: &str,
+        bytes: u64,
+        label: &str,
+        stream: &str,
+        position: u64,
+        slot: Option<u32>,
+    ) -> Result<Event, String> {
         if id.len() > MAX_ID_BYTES {
             return Err(format!(
                 "id {} is longer than the limit of {MAX_ID_BYTES} bytes",
@@ -68,10 +129,7 @@ impl Builder {
                 "id {id} is reused while still live (allocated at {unit} {earlier})"
             ));
         }
-        self.live_bytes = self
-            .live_bytes
-            .checked_add(bytes)
-            .ok_or("the live bytes overflow 64 bits")?;
+        self.live_bytes = self.live_bytes.checked_add(bytes).ok_or(OVERFLOW)?;
         let label = self.label(label);
         // `MAX_EVENTS` keeps the counts of blocks and slots within 32 bits.
         let event = Event {
@@ -79,11 +137,9 @@ impl Builder {
             is_free: false,
             stream: self.stream(stream),
         };
-        self.push(event)?;
         let trace = &mut self.trace;
-        let slot = self.vacant_slots.pop().unwrap_or(trace.slots as u32);
+        let slot = slot.unwrap_or(trace.slots as u32);
         trace.slots = trace.slots.max(slot as usize + 1);
-        trace.peak_live_bytes = trace.peak_live_bytes.max(self.live_bytes);
         trace.ids += id;
         trace.blocks.push(TracedBlock {
             bytes,
@@ -92,7 +148,7 @@ impl Builder {
             id_end: trace.ids.len(),
         });
         self.live.insert(id.into(), (event, position));
-        Ok(())
+        Ok(event)
     }
 
     /// `bytes`, where the file repeats the size, must be that of the allocation.
@@ -131,15 +187,35 @@ impl Builder {
         })
     }
 
-    pub(super) fn finish(self) -> Trace {
+    pub(super) fn finish(mut self) -> Trace {
+        if !self.earlier.is_empty() {
+            let sizes = self.earlier.iter().map(|&it| self.trace.block(it).bytes);
+            let bytes = ByteSize(sizes.sum::<u64>() as usize);
+            let blocks = counted(self.earlier.len(), "block");
+            self.note(format!(
+                "rebuilt {blocks} ({bytes}) from before the recording"
+            ));
+        }
+        if self.failed_requests > 0 {
+            let requests = counted(self.failed_requests, "request");
+            self.note(format!(
+                "the program was refused {requests}; each is tried, and freed at once if granted"
+            ));
+        }
+        self.trace.events.splice(..0, self.earlier);
         self.trace
     }
 
     fn push(&mut self, event: Event) -> Result<(), String> {
-        if self.trace.events.len() == MAX_EVENTS {
+        self.check_length()?;
+        self.trace.events.push(event);
+        Ok(())
+    }
+
+    fn check_length(&self) -> Result<(), String> {
+        if self.trace.events.len() + self.earlier.len() == MAX_EVENTS {
             return Err(format!("more than the limit of {MAX_EVENTS} events"));
         }
-        self.trace.events.push(event);
         Ok(())
     }
 
@@ -172,4 +248,8 @@ impl Builder {
         self.labels.insert(text.to_owned(), index);
         index
     }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

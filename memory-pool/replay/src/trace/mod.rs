@@ -1,6 +1,7 @@
 //! Allocation traces: the three formats that are read, and how a file's format is chosen.
 
 mod builder;
+mod call_site;
 mod events;
 mod number;
 mod pickle;
@@ -10,12 +11,22 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::events::{Event, Trace};
+use std::io::Read;
+
+pub(crate) use self::events::Event;
+pub use self::events::{Trace, TraceEvent};
 use crate::failure::Failure;
 use crate::lines::{Lines, Source};
 
 impl Trace {
-    /// Reads whichever format the content shows. `device` chooses among a PyTorch snapshot's GPUs.
+    /// Reads a CSV trace, an RMM log or a PyTorch memory snapshot, whichever the content shows.
+    ///
+    /// `name` is what messages call the input. `device` chooses among a snapshot's GPUs, and is by
+    /// default the one with the most events.
+    pub fn from_reader(name: &str, bytes: impl Read, device: Option<u32>) -> Result<Self, Failure> {
+        Self::read(Source::new(name, bytes)?, device)
+    }
+
     pub(crate) fn read(source: Source<'_>, device: Option<u32>) -> Result<Self, Failure> {
         if pickle::is_pickle(&source.head) {
             pickle::Pickle::decode(source.bytes)

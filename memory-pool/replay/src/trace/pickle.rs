@@ -7,7 +7,9 @@
 use std::io::{self, BufRead, Read};
 
 const MAX_NESTING: u8 = 64;
-const MAX_STACK: usize = 1 << 20;
+/// PyTorch's own pickler puts a whole history under one mark. This many of its events would not
+/// fit in [`MAX_DECODED_BYTES`].
+const MAX_STACK: usize = 1 << 24;
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 const MAX_DECODED_BYTES: usize = 2 << 30;
 /// Look-ups are linear, so this bounds their cost. PyTorch's records have about a dozen keys.

@@ -7,19 +7,27 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::builder::Builder;
+use super::call_site::call_site;
 use super::events::Trace;
 use super::pickle::{Pickle, Value};
 
-const SEARCHED_FRAMES: usize = 256;
-const EARLIER: &str = "allocated before the recording";
-
-/// An `alloc` or a `free_completed`. After `free_requested` a stream may still use the block.
+/// An event that bears on a replay.
 struct Entry {
     position: u64,
-    is_free: bool,
+    action: Action,
+    /// Zero for [`Action::Refused`], which has none.
     address: u64,
     bytes: u64,
     record: Value,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Allocate,
+    /// The program has let go of the block, but a stream may still use it.
+    RequestFree,
+    Free,
+    Refused,
 }
 
 /// A block that was live before the first event.
@@ -45,13 +53,23 @@ pub(super) fn read(pickle: &Pickle, device: Option<u32>) -> Result<Trace, String
     let history = histories
         .get(device as usize)
         .map_or(&[][..], |&list| pickle.items(list));
-    let entries = entries(pickle, history).map_err(|cause| format!("device {device}, {cause}"))?;
-
+    let mut entries =
+        entries(pickle, history).map_err(|cause| format!("device {device}, {cause}"))?;
+    let mut builder = Builder::new(format!("PyTorch snapshot, device {device}"), "entry");
     let mut earlier = final_blocks(pickle, segments, device)?;
+    if free_at_requests(&mut entries, &earlier) {
+        builder.note(
+            "no `free_completed` was recorded, so blocks are freed at `free_requested`".into(),
+        );
+    }
+
     let mut touched = HashSet::new();
-    for entry in entries.iter().filter(|entry| touched.insert(entry.address)) {
+    let changes = entries
+        .iter()
+        .filter(|entry| matches!(entry.action, Action::Allocate | Action::Free));
+    for entry in changes.filter(|entry| touched.insert(entry.address)) {
         earlier.remove(&entry.address);
-        if entry.is_free {
+        if entry.action == Action::Free {
             let block = EarlierBlock {
                 bytes: entry.bytes,
                 record: Value::Other,
@@ -60,41 +78,49 @@ pub(super) fn read(pickle: &Pickle, device: Option<u32>) -> Result<Trace, String
             earlier.insert(entry.address, block);
         }
     }
-
-    let mut builder = Builder::new(format!("PyTorch snapshot, device {device}"), "entry");
     for (address, block) in earlier {
-        let label = call_site(pickle, block.record);
-        builder.allocate(
-            &address.to_string(),
-            block.bytes,
-            label.as_deref().unwrap_or(EARLIER),
-            &block.stream,
-            0,
-        )?;
+        let (id, label) = (address.to_string(), call_site(pickle, block.record));
+        builder.allocate_earlier(&id, block.bytes, label.as_deref(), &block.stream)?;
     }
-    for Entry {
-        position,
-        is_free,
-        address,
-        bytes,
-        record,
-    } in entries
-    {
-        let (id, stream) = (address.to_string(), stream_of(pickle, record));
-        let applied = if is_free {
-            builder.free(&id, None, &stream)
-        } else {
-            builder.allocate(
-                &id,
-                bytes,
-                &call_site(pickle, record).unwrap_or_default(),
-                &stream,
-                position,
-            )
+
+    for entry in entries {
+        let Entry {
+            position,
+            bytes,
+            record,
+            ..
+        } = entry;
+        let (id, stream) = (entry.address.to_string(), stream_of(pickle, record));
+        let label = || call_site(pickle, record).unwrap_or_default();
+        let applied = match entry.action {
+            Action::Allocate => builder.allocate(&id, bytes, &label(), &stream, position),
+            Action::RequestFree => Ok(()),
+            Action::Free => builder.free(&id, None, &stream),
+            Action::Refused => builder.failed_request(bytes, &label(), &stream, position),
         };
         applied.map_err(|cause| format!("device {device}, entry {position}: {cause}"))?;
     }
     Ok(builder.finish())
+}
+
+/// A recording can be told to skip `free_completed`. If there is none, this turns the requests into
+/// frees, except those of blocks that still awaited a stream at the end. Returns whether it did.
+fn free_at_requests(entries: &mut [Entry], live_at_end: &BTreeMap<u64, EarlierBlock>) -> bool {
+    if entries.iter().any(|entry| entry.action == Action::Free) {
+        return false;
+    }
+    let (mut allocated_later, mut changed) = (HashSet::new(), false);
+    for entry in entries.iter_mut().rev() {
+        let address = entry.address;
+        if entry.action == Action::Allocate {
+            allocated_later.insert(address);
+        } else if entry.action == Action::RequestFree
+            && (allocated_later.contains(&address) || !live_at_end.contains_key(&address))
+        {
+            (entry.action, changed) = (Action::Free, true);
+        }
+    }
+    changed
 }
 
 /// The device that was asked for, or else the one with the most events, then the most segments.
@@ -140,19 +166,25 @@ fn entries(pickle: &Pickle, history: &[Value]) -> Result<Vec<Entry>, String> {
     let mut entries = Vec::new();
     for (position, &record) in (1..).zip(history) {
         let lacks = |key: &str| format!("entry {position}: `{key}` is missing or malformed");
-        let is_free = match pickle
+        let action = match pickle
             .text(record, "action")
             .ok_or_else(|| lacks("action"))?
         {
-            "alloc" => false,
-            "free_completed" | "free" => true,
+            "alloc" => Action::Allocate,
+            "free_requested" => Action::RequestFree,
+            "free_completed" | "free" => Action::Free,
+            "oom" => Action::Refused,
             _ => continue,
         };
         let number = |key| pickle.number(record, key).ok_or_else(|| lacks(key));
         entries.push(Entry {
             position,
-            is_free,
-            address: number("addr")?,
+            action,
+            address: if action == Action::Refused {
+                0
+            } else {
+                number("addr")?
+            },
             bytes: number("size")?,
             record,
         });
@@ -198,29 +230,4 @@ fn final_blocks(
         }
     }
     Ok(live)
-}
-
-/// The innermost Python frame outside PyTorch itself, or failing that the innermost of all.
-fn call_site(pickle: &Pickle, record: Value) -> Option<String> {
-    let short = |text: &str| text[..text.floor_char_boundary(128)].to_owned();
-    let mut frames = pickle
-        .list(record, "frames")
-        .iter()
-        .take(SEARCHED_FRAMES)
-        .filter_map(|&frame| {
-            let path = pickle
-                .text(frame, "filename")
-                .filter(|path| path.ends_with(".py") && path.len() <= 4096)?;
-            Some((path, frame))
-        });
-    let innermost = frames.clone().next()?;
-    let (path, frame) = frames
-        .find(|(path, _)| !path.contains("/torch/"))
-        .unwrap_or(innermost);
-    let file = short(path.rsplit(['/', '\\']).next()?);
-    let (line, function) = (
-        pickle.number(frame, "line")?,
-        short(pickle.text(frame, "name")?),
-    );
-    Some(format!("{file}:{line} {function}"))
 }

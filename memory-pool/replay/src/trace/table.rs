@@ -1,5 +1,7 @@
 //! The two CSV formats: this project's own, and the log of RMM's logging adaptor.
 
+use std::collections::HashSet;
+
 use csv::StringRecord;
 
 use super::builder::Builder;
@@ -47,10 +49,19 @@ pub(super) fn read(mut lines: Lines<'_>) -> Result<Trace, Failure> {
     let mut builder = Builder::new(format.into(), "line");
     let mut records = Records::new(lines, header.delimiter);
     let mut record = StringRecord::new();
+    let mut pointers = HashSet::new();
     while records.read(&mut record)? {
-        header
-            .check_width(&record, records.is_unterminated())
-            .and_then(|()| header.apply(&record, records.line(), &mut builder))
+        let line = records.line();
+        if let Some(cause) = header.truncation(&record, records.is_unterminated()) {
+            let failure = records.failure(cause);
+            // RMM buffers its log, so that of a killed program stops in the middle of a line.
+            if header.format == Format::Own || records.read(&mut record)? {
+                return Err(failure);
+            }
+            builder.note(format!("left out line {line}, where the log is cut short"));
+            break;
+        }
+        (header.apply(&record, line, &mut builder, &mut pointers))
             .map_err(|cause| records.failure(cause))?;
     }
     Ok(builder.finish())
@@ -121,26 +132,36 @@ fn clean(field: &str) -> &str {
     field.trim_matches(is_padding)
 }
 
+fn is_blank(field: &str) -> bool {
+    clean(field).is_empty()
+}
+
 impl Header {
-    fn check_width(&self, record: &StringRecord, is_unterminated: bool) -> Result<(), String> {
+    /// Why the record is taken to be cut short, if it is.
+    fn truncation(&self, record: &StringRecord, is_unterminated: bool) -> Option<String> {
         let (found, expected) = (record.len(), self.columns);
-        let is_blank = |field| clean(field).is_empty();
         // Some writers leave out empty fields at the end of a row, but they finish the line.
         let lacks_fields = self.required.iter().any(|&column| column >= found)
             || is_unterminated && (found < expected || is_blank(&record[self.required[2]]));
-        if lacks_fields && !record.iter().all(is_blank) {
-            let filled = record.iter().filter(|field| !is_blank(field)).count();
-            return Err(format!(
-                "truncated line: it has {filled} of the header's {expected} fields"
-            ));
-        }
+        let filled = || record.iter().filter(|field| !is_blank(field)).count();
+        (lacks_fields && filled() > 0).then(|| {
+            let filled = filled();
+            format!("truncated line: it has {filled} of the header's {expected} fields")
+        })
+    }
+
+    /// `pointers` has every pointer that an RMM log has named so far.
+    fn apply(
+        &self,
+        record: &StringRecord,
+        line: u64,
+        builder: &mut Builder,
+        pointers: &mut HashSet<Box<str>>,
+    ) -> Result<(), String> {
+        let (found, expected) = (record.len(), self.columns);
         if !record.iter().skip(expected).all(is_blank) {
             return Err(format!("{found} fields, but the header has {expected}"));
         }
-        Ok(())
-    }
-
-    fn apply(&self, record: &StringRecord, line: u64, builder: &mut Builder) -> Result<(), String> {
         let fields = self
             .required
             .map(|column| record.get(column).map_or("", clean));
@@ -150,14 +171,24 @@ impl Header {
             .iter()
             .zip(names)
             .all(|(field, name)| field.eq_ignore_ascii_case(name));
-        if is_header || record.iter().all(|field| clean(field).is_empty()) {
+        if is_header || record.iter().all(is_blank) {
             return Ok(());
         }
         let [event, id, size] = fields;
         let is = |word: &str| event.eq_ignore_ascii_case(word);
         let is_rmm = self.format == Format::Rmm;
-        // RMM logs refused and empty requests with a null pointer. Neither holds memory.
-        if is_rmm && (is("allocate failure") || matches!(id, "(nil)" | "0x0" | "0")) {
+        let bytes = || byte_count(size, self.delimiter == b',');
+        let optional = |column: Option<usize>| column.and_then(|i| record.get(i)).unwrap_or("");
+        let stream = clean(optional(self.stream));
+        if is_rmm && is("allocate failure") {
+            return builder.failed_request(bytes()?, optional(self.label), stream, line);
+        }
+        // RMM logs an empty request with a null pointer.
+        if is_rmm
+            && ["(nil)", "0x0", "0"]
+                .iter()
+                .any(|null| id.eq_ignore_ascii_case(null))
+        {
             return Ok(());
         }
         let is_free = is("free") || is("deallocate");
@@ -170,10 +201,12 @@ impl Header {
         if id.is_empty() {
             return Err(format!("the {} is missing", names[1]));
         }
-        let bytes = || byte_count(size, self.delimiter == b',');
-        let optional = |column: Option<usize>| column.and_then(|i| record.get(i)).unwrap_or("");
-        let stream = clean(optional(self.stream));
+        let is_new_pointer = is_rmm && !pointers.contains(id) && pointers.insert(id.into());
         if is_free {
+            // Logging can be turned on at any time, and then older blocks show only as frees.
+            if is_new_pointer {
+                builder.allocate_earlier(id, bytes()?, None, stream)?;
+            }
             let stated = if size.is_empty() { 0 } else { bytes()? };
             builder.free(
                 id,

@@ -1,10 +1,10 @@
 //! The allocations and frees of real training and inference runs, and the loop that replays them.
 
-use std::collections::HashMap;
-use std::fs;
+use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use memory_pool_replay::alloc::{self, TraceEvent};
 
 use crate::Report;
 use crate::allocators::Contestant;
@@ -23,26 +23,8 @@ pub struct Trace {
 
 impl Trace {
     fn read(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path)?;
-        let (mut live, mut vacant, mut steps) = (HashMap::new(), Vec::new(), Vec::new());
-        let (mut live_bytes, mut peak_live_bytes) = (0, 0);
-        for line in text.lines().skip(1) {
-            let [event, id, bytes, ..] = line.split(',').collect::<Vec<_>>()[..] else {
-                anyhow::bail!("{}: {line:?} is not event,id,bytes", path.display());
-            };
-            if event == "alloc" {
-                let (slot, bytes) = (vacant.pop().unwrap_or(live.len()), bytes.parse()?);
-                live.insert(id, (slot, bytes));
-                steps.push((slot, Some(bytes)));
-                live_bytes += bytes;
-                peak_live_bytes = peak_live_bytes.max(live_bytes);
-            } else {
-                let (slot, bytes) = live.remove(id).context("a free of an unknown id")?;
-                vacant.push(slot);
-                steps.push((slot, None));
-                live_bytes -= bytes;
-            }
-        }
+        let trace = alloc::Trace::from_reader(&path.to_string_lossy(), File::open(path)?, None)?;
+        let step = |it: TraceEvent<'_>| (it.slot, (!it.is_free).then_some(it.bytes as usize));
         let name = path
             .file_stem()
             .unwrap_or_default()
@@ -50,9 +32,9 @@ impl Trace {
             .into_owned();
         Ok(Self {
             name,
-            steps,
-            slots: live.len() + vacant.len(),
-            peak_live_bytes,
+            steps: trace.events().map(step).collect(),
+            slots: trace.slots(),
+            peak_live_bytes: trace.peak_live_bytes() as usize,
         })
     }
 

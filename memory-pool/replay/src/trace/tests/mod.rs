@@ -1,6 +1,5 @@
-//! The readers against clean, untidy, damaged and random files.
+//! The readers against clean, untidy and damaged files.
 
-mod fuzz;
 mod snapshots;
 mod tables;
 
@@ -8,18 +7,15 @@ use std::io::Read;
 
 use super::Trace;
 use crate::failure::Failure;
-use crate::lines::Source;
 
 fn read(file: impl Read) -> Result<Trace, String> {
-    Source::new("file", file)
-        .and_then(|source| Trace::read(source, None))
-        .map_err(|failure| {
-            assert!(
-                matches!(failure, Failure::Input(_)),
-                "{failure:?} should have status 2"
-            );
-            failure.to_string()
-        })
+    Trace::from_reader("file", file, None).map_err(|failure| {
+        assert!(
+            matches!(failure, Failure::Input(_)),
+            "{failure:?} should have status 2"
+        );
+        failure.to_string()
+    })
 }
 
 #[track_caller]

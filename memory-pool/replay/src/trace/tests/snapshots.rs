@@ -1,8 +1,8 @@
 use std::io::Read;
 
-use super::{Source, Trace, assert_refused, changes, endless, read, streams};
+use super::{Trace, assert_refused, changes, endless, read, streams};
 
-pub(super) const SNAPSHOTS: [&[u8]; 2] = [
+const SNAPSHOTS: [&[u8]; 2] = [
     include_bytes!("../../../../tests/replay/fixtures/snapshot-protocol-2.pickle"),
     include_bytes!("../../../../tests/replay/fixtures/snapshot-protocol-4.pickle"),
 ];
@@ -11,7 +11,7 @@ pub(super) const SNAPSHOTS: [&[u8]; 2] = [
 fn blocks_older_than_the_history_are_rebuilt_and_freed_at_free_completed() {
     for snapshot in SNAPSHOTS {
         let trace = read(snapshot).unwrap();
-        assert_eq!(changes(&trace), [1000, 30, 200, 4, -30, 5, -200]);
+        assert_eq!(changes(&trace), [1000, 30, 200, 4, -30, 8, -8, 5, -200]);
         assert_eq!(trace.peak_live_bytes, 1234);
         assert_eq!(trace.format, "PyTorch snapshot, device 1");
         assert_eq!(
@@ -26,13 +26,16 @@ fn a_block_has_the_stream_of_its_event_or_else_of_its_segment() {
     for snapshot in SNAPSHOTS {
         let trace = read(snapshot).unwrap();
         let (main, side) = (Some(0), Some(1));
-        assert_eq!(streams(&trace), [main, main, main, side, None, main, None]);
+        assert_eq!(
+            streams(&trace),
+            [main, main, main, side, None, None, None, main, None]
+        );
     }
 }
 
 #[test]
 fn another_device_can_be_chosen() {
-    let device = |device| Trace::read(Source::new("file", SNAPSHOTS[1]).unwrap(), Some(device));
+    let device = |device| Trace::from_reader("file", SNAPSHOTS[1], Some(device));
     assert_eq!(changes(&device(0).unwrap()), [77]);
     assert!(
         device(2)
@@ -94,4 +97,60 @@ fn shared_references_cannot_multiply_the_work() {
         .concat(),
     );
     assert_refused(&file[..], "the same blocks repeatedly");
+}
+
+/// A snapshot as PyTorch's own pickler writes it, with the whole history under one mark. Each
+/// event is an action and an address, which is also its size. `live` is live at the end.
+fn snapshot(history: &[(&str, u8)], live: u8, padding: usize) -> Vec<u8> {
+    let text = |text: &str| [&[0x8c, text.len() as u8], text.as_bytes()].concat();
+    let number = |key, value| [text(key), vec![b'K', value]].concat();
+    let list = |key, items: Vec<u8>| [text(key), b"](".into(), items, b"e".into()].concat();
+    let dict = |pairs: &[Vec<u8>]| [b"}(".into(), pairs.concat(), b"u".into()].concat();
+    let event = |&(action, address): &(&str, u8)| {
+        dict(&[
+            text("action"),
+            text(action),
+            number("addr", address),
+            number("size", address),
+        ])
+    };
+    let block = dict(&[
+        number("size", live),
+        text("state"),
+        text("active_awaiting_free"),
+    ]);
+    let segment = dict(&[number("address", live), list("blocks", block)]);
+    let mut events = [
+        b"](".into(),
+        event(&("snapshot", 0)),
+        vec![0x94],
+        b"h\0".repeat(padding),
+    ]
+    .concat();
+    events.extend(history.iter().flat_map(event).chain(*b"e"));
+    let root = dict(&[list("segments", segment), list("device_traces", events)]);
+    [b"\x80\x04".into(), root, b".".into()].concat()
+}
+
+#[test]
+fn a_history_of_over_a_million_events_under_one_mark_is_read() {
+    let file = snapshot(&[("alloc", 9)], 9, 1 << 20);
+    assert_eq!(changes(&read(&file[..]).unwrap()), [9]);
+}
+
+#[test]
+fn without_free_completed_a_request_frees_a_block_unless_it_is_still_live_at_the_end() {
+    let (alloc, request) = ("alloc", "free_requested");
+    let history = [
+        (request, 5),
+        (alloc, 9),
+        (request, 9),
+        (alloc, 9),
+        (request, 9),
+    ];
+    let trace = read(&snapshot(&history, 9, 0)[..]).unwrap();
+    assert_eq!(changes(&trace), [5, -5, 9, -9, 9]);
+    assert!(trace.notes()[0].contains("`free_requested`"));
+    let awaiting = read(&snapshot(&history[3..], 9, 0)[..]).unwrap();
+    assert_eq!((changes(&awaiting), awaiting.notes()), (vec![9], &[][..]));
 }

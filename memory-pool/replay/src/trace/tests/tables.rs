@@ -2,15 +2,14 @@ use std::io::Read;
 
 use super::{assert_refused, changes, endless, read, streams};
 
-pub(super) const CLEAN: &str =
-    "event,id,bytes\nalloc,1,4096\nalloc,2,1234567\nfree,1,4096\nalloc,1,7\n";
+const CLEAN: &str = "event,id,bytes\nalloc,1,4096\nalloc,2,1234567\nfree,1,4096\nalloc,1,7\n";
 
-pub(super) const RMM: &str = "\
+const RMM: &str = "\
 Thread,Time,Action,Pointer,Size,Stream
 41,09:30:00.000001,allocate,0x7f0000000000,1024,0x2
 41,09:30:00.000002,allocate,(nil),0,0x2
 42,09:30:00.000003,allocate,0x0,0,0x2
-42,09:30:00.000004,allocate failure,0x0,99999999999,0x2
+42,09:30:00.000004,allocate failure,0x0,9999,0x2
 42,09:30:00.000005,allocate,0x7f0000000400,2048,0x2
 41,09:30:00.000006,free,0x7f0000000000,1024,0x2
 41,09:30:00.000007,free,(nil),0,0x2
@@ -98,14 +97,35 @@ fn untidy_files_read_as_the_clean_one() {
 }
 
 #[test]
-fn an_rmm_log_is_recognised_and_its_null_pointers_hold_nothing() {
+fn an_rmm_log_is_recognised_with_its_empty_and_failed_requests() {
     let trace = read(RMM.as_bytes()).unwrap();
     assert_eq!(trace.format, "RMM log");
-    assert_eq!(changes(&trace), [1024, 2048, -1024, 512]);
-    assert_refused(
-        RMM.trim_end_matches("2,0x2\n").as_bytes(),
-        "line 9: truncated line",
-    );
+    assert_eq!(changes(&trace), [1024, 9999, -9999, 2048, -1024, 512]);
+    let absurd = read(RMM.replace("9999", &u64::MAX.to_string()).as_bytes());
+    assert_eq!(changes(&absurd.unwrap())[1], 1 << 44);
+}
+
+#[test]
+fn an_rmm_log_may_be_cut_anywhere_in_its_last_line_but_in_no_other() {
+    let (whole, last) = RMM.trim_end().rsplit_once('\n').unwrap();
+    let before = changes(&read(whole.as_bytes()).unwrap());
+    for len in 1..=last.rfind(',').unwrap() {
+        let trace = read(format!("{whole}\n{}", &last[..len]).as_bytes()).unwrap();
+        assert_eq!(changes(&trace), before, "{len}");
+        assert!(trace.notes()[0].contains("line 9"));
+    }
+    let damaged = format!("{whole}\n{}\n{last}\n", &last[..30]);
+    assert_refused(damaged.as_bytes(), "line 9: truncated line");
+}
+
+#[test]
+fn blocks_older_than_an_rmm_log_are_live_from_its_start() {
+    let log =
+        "Action,Pointer,Size\nallocate,a,100\nfree,a,100\nfree,b,7\nallocate,b,20\nfree,c,3\n";
+    let trace = read(log.as_bytes()).unwrap();
+    assert_eq!(changes(&trace), [7, 3, 100, -100, -7, 20, -3]);
+    assert_eq!((trace.peak_live_bytes(), trace.slots()), (110, 3));
+    assert_refused(format!("{log}free,c,3\n").as_bytes(), "line 7: double free");
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! How many driver calls the pool makes.
 
-use std::collections::HashMap;
-use std::fs;
+use std::fs::File;
 
 use gpu_suite::Class;
 use memory_core::Result;
 use memory_core::prelude::*;
 use memory_pool::Pool;
+use memory_pool_replay::alloc::Trace;
 
 use crate::binaries::{SHARED, TRACES, shared_traces};
 use crate::case::{Case, LARGE, LATE, MEDIUM, Need, PLAIN, case};
@@ -51,20 +51,15 @@ fn a_warm_pool_below_its_bound_makes_none(rig: &Rig) -> Result<()> {
 
 fn a_warm_replay_of_a_real_trace_makes_none(rig: &Rig) -> Result<()> {
     for path in shared_traces(TRACES) {
-        let text = fs::read_to_string(&path).expect("a readable trace");
+        let file = File::open(&path).expect("a readable trace");
+        let trace = Trace::from_reader(&path, file, None).expect("a valid trace");
         let pool = rig.pool(Class::Device, usize::MAX)?;
         let stream = pool.create_stream()?;
         let replay = |_| {
-            let mut live = HashMap::new();
-            for line in text.lines().skip(1) {
-                match line.split(',').collect::<Vec<_>>()[..] {
-                    ["alloc", id, size] => {
-                        let size = size.parse().expect("a size");
-                        live.insert(id, on_stream(&pool, &stream, size)?)
-                    }
-                    [_, id, _] => live.remove(id),
-                    _ => panic!("{path}: {line}"),
-                };
+            let mut live: Vec<_> = (0..trace.slots()).map(|_| None).collect();
+            for event in trace.events() {
+                let allocate = || on_stream(&pool, &stream, event.bytes as usize);
+                live[event.slot] = (!event.is_free).then(allocate).transpose()?;
             }
             Ok::<(), Error>(())
         };

@@ -5,11 +5,12 @@ mod foyer_cache;
 #[path = "../../../../../memory-pool/replay/src/kv/pattern.rs"]
 mod pattern;
 
-use std::fs;
+use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use memory_pool_replay::kv::Workload;
 use serde_json::Value;
 
 use crate::Report;
@@ -54,21 +55,13 @@ fn ours(replay: &Path, trace: &Path, scratch: &Path, options: &[&str]) -> Result
     })
 }
 
-fn requests(trace: &Path) -> Result<Vec<Vec<u32>>> {
-    let ids = |line: &str| {
-        Ok(serde_json::from_value(
-            serde_json::from_str::<Value>(line)?["hash_ids"].take(),
-        )?)
-    };
-    fs::read_to_string(trace)?.lines().map(ids).collect()
-}
-
 pub fn run(report: &mut Report) -> Result<()> {
     let Some(trace) = report.inputs("jsonl")?.pop() else {
         report.skip("kv", "there is no JSONL trace");
         return Ok(());
     };
-    let requests = requests(&trace)?;
+    let workload = Workload::from_reader(&trace.to_string_lossy(), File::open(&trace)?)?;
+    let requests: Vec<_> = workload.requests().map(Vec::from).collect();
     let (mut our_hits, mut their_hits) = (1.0, 1.0);
     let keep = |run: Run, fewest_hits: &mut f64| {
         *fewest_hits = fewest_hits.min(run.hit_share);
