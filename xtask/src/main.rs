@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod features;
 mod fetch;
+mod fuzz;
 mod packages;
 mod shell;
 mod sim;
@@ -46,6 +47,8 @@ enum Task {
     TestInstall,
     /// Check that today's crates keep the API, the commands and the files of every release
     TestRelease(test_release::Args),
+    /// Fuzz the parsers of traces, sizes, snapshots and the files of /proc and /sys
+    Fuzz(fuzz::Args),
     /// Measure this library beside its peers
     Bench(bench::Args),
 }
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Task::TestDlpack => test_dlpack::run(),
         Task::TestInstall => test_install::run(),
         Task::TestRelease(args) => test_release::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Bench(args) => bench::run(&args),
     };
     match outcome {
