@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
@@ -52,6 +52,8 @@ pub fn run(args: &Args) -> Result<()> {
     for name in &parsers {
         let mut command = Command::new(&program);
         command.env("MEMORY_FUZZ_PARSER", name).current_dir(&folder);
+        // The `sysfs` check writes a tree of files for each input, which is slow on a disk.
+        command.env("TMPDIR", "/dev/shm");
         // The program has its own limit on one input, in CPU time.
         command.args([
             "-timeout=0",
@@ -80,7 +82,16 @@ pub fn run(args: &Args) -> Result<()> {
             command.arg(corpus).arg(seeds.join(name));
         }
         eprintln!("fuzzing {name}");
-        shell::run(&mut command).with_context(|| format!("fuzzing {name} failed"))?;
+        // A quick run says nothing unless it fails.
+        if args.input.is_some() || args.seconds.is_some() {
+            command.stderr(Stdio::inherit());
+        }
+        let output = command.output()?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        ensure!(
+            output.status.success(),
+            "fuzzing {name} found a fault\n{log}"
+        );
     }
     println!("fuzz: no fault in {}", parsers.join(", "));
     Ok(())

@@ -60,8 +60,8 @@ impl Reader {
     fn take_line(&mut self, number: u64, line: &str) -> Result<(), LineError> {
         // An object inside an indented one never starts a line unless it follows a `[` or a `,`,
         // and then the JSON parser decides.
-        let continues = self.object.trim_end().ends_with(['[', ',', ':']);
-        if self.depth > 0 && line.starts_with('{') && !(continues && self.is_indented()) {
+        let continues = || self.object.trim_end().ends_with(['[', ',', ':']);
+        if self.depth > 0 && line.starts_with('{') && !(continues() && self.is_indented()) {
             return Err(self.truncated());
         }
         let mut rest = line;
@@ -92,7 +92,8 @@ impl Reader {
 
     /// Whether the object so far spans several lines, as no line of JSON Lines does.
     fn is_indented(&self) -> bool {
-        self.object.trim_end().contains('\n')
+        // From the end, so that a long first line is not searched again for every later one.
+        self.object.trim_end().rfind('\n').is_some()
     }
 
     fn skip_to_object<'a>(
@@ -272,6 +273,12 @@ mod tests {
                 assert!(named && message.contains(cause), "{message}");
             }
         }
+    }
+
+    #[test]
+    fn a_request_may_span_a_million_blank_lines() {
+        let text = format!("{{{}\"hash_ids\": [7]}}", "\n".repeat(1 << 20));
+        assert_eq!(parse(text).unwrap().accesses, [0]);
     }
 
     #[test]

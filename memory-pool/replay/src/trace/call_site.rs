@@ -48,22 +48,21 @@ pub(super) fn call_site(pickle: &Pickle, record: Value) -> Option<String> {
 
 /// People also name environments and projects `torch`, so that folder alone proves nothing.
 fn is_in_pytorch(path: &str) -> bool {
-    if !path.contains("torch") {
-        return false;
+    const SEPARATORS: [char; 2] = ['/', '\\'];
+    // Installed packages lie in `site-packages`, or on Debian in `dist-packages`.
+    if let Some((folder, inside)) = path.rsplit_once("-packages")
+        && (folder.ends_with("site") || folder.ends_with("dist"))
+    {
+        return inside.split(SEPARATORS).nth(1) == Some("torch");
     }
-    let parts = || path.split(['/', '\\']);
-    let mut pairs = parts().zip(parts().skip(1));
-    let is_installed =
-        |(folder, _): &(&str, &str)| matches!(*folder, "site-packages" | "dist-packages");
-    match pairs.clone().filter(is_installed).last() {
-        Some((_, package)) => package == "torch",
-        // A source checkout, or a path that a build system has made relative.
-        None => pairs.any(|pair| match pair {
+    // A source checkout, or a path that a build system has made relative.
+    let parts = || path.split(SEPARATORS);
+    path.contains("torch")
+        && parts().zip(parts().skip(1)).any(|pair| match pair {
             ("pytorch", "torch") => true,
             ("torch", module) => module.starts_with('_') || MODULES.contains(&module),
             _ => false,
-        }),
-    }
+        })
 }
 
 #[cfg(test)]

@@ -72,7 +72,7 @@ impl LineFeeder<'_> {
             // A row may begin with a spreadsheet's `#N/A`, and must not vanish as a comment.
             let is_comment =
                 line.starts_with("# ") || line.starts_with('#') && !line.contains(self.delimiter);
-            let is_filler = is_comment || line.trim().is_empty();
+            let is_filler = is_comment || line.starts_with("```") || line.trim().is_empty();
             if self.first_line.is_some() || !is_filler {
                 pending.extend_from_slice(line.as_bytes());
                 pending.push(b'\n');

@@ -50,12 +50,12 @@ pub(super) fn read(mut lines: Lines<'_>) -> Result<Trace, Failure> {
     let mut records = Records::new(lines, header.delimiter);
     let mut record = StringRecord::new();
     let mut pointers = HashSet::new();
-    while records.read(&mut record)? {
+    while read_filled(&mut records, &mut record)? {
         let line = records.line();
         if let Some(cause) = header.truncation(&record, records.is_unterminated()) {
             let failure = records.failure(cause);
             // RMM buffers its log, so that of a killed program stops in the middle of a line.
-            if header.format == Format::Own || records.read(&mut record)? {
+            if header.format == Format::Own || read_filled(&mut records, &mut record)? {
                 return Err(failure);
             }
             builder.note(format!("left out line {line}, where the log is cut short"));
@@ -65,6 +65,16 @@ pub(super) fn read(mut lines: Lines<'_>) -> Result<Trace, Failure> {
             .map_err(|cause| records.failure(cause))?;
     }
     Ok(builder.finish())
+}
+
+/// Reads the next record that is more than delimiters, or answers `false` at the end.
+fn read_filled(records: &mut Records<'_>, record: &mut StringRecord) -> Result<bool, Failure> {
+    while records.read(record)? {
+        if !record.iter().all(is_blank) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn find_header(lines: &mut Lines<'_>) -> Result<Header, Failure> {
@@ -136,6 +146,20 @@ fn is_blank(field: &str) -> bool {
     clean(field).is_empty()
 }
 
+/// A label may have quotes of its own, so they count as padding only where they follow some.
+fn clean_label(field: &str) -> &str {
+    if field.starts_with(char::is_whitespace) {
+        clean(field)
+    } else {
+        field.trim_end()
+    }
+}
+
+fn is_hexadecimal(text: &str) -> bool {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    u64::from_str_radix(digits.unwrap_or(text), 16).is_ok()
+}
+
 impl Header {
     /// Why the record is taken to be cut short, if it is.
     fn truncation(&self, record: &StringRecord, is_unterminated: bool) -> Option<String> {
@@ -143,9 +167,13 @@ impl Header {
         // Some writers leave out empty fields at the end of a row, but they finish the line.
         let lacks_fields = self.required.iter().any(|&column| column >= found)
             || is_unterminated && (found < expected || is_blank(&record[self.required[2]]));
-        let filled = || record.iter().filter(|field| !is_blank(field)).count();
-        (lacks_fields && filled() > 0).then(|| {
-            let filled = filled();
+        // A spreadsheet pads a cut line with empty fields, and RMM always writes a size and a stream.
+        let size_column = self.required[2];
+        let is_padded = self.format == Format::Rmm
+            && self.stream > Some(size_column)
+            && record.iter().skip(size_column).all(is_blank);
+        (lacks_fields || is_padded).then(|| {
+            let filled = record.iter().filter(|field| !is_blank(field)).count();
             format!("truncated line: it has {filled} of the header's {expected} fields")
         })
     }
@@ -171,7 +199,7 @@ impl Header {
             .iter()
             .zip(names)
             .all(|(field, name)| field.eq_ignore_ascii_case(name));
-        if is_header || record.iter().all(is_blank) {
+        if is_header {
             return Ok(());
         }
         let [event, id, size] = fields;
@@ -179,9 +207,12 @@ impl Header {
         let is_rmm = self.format == Format::Rmm;
         let bytes = || byte_count(size, self.delimiter == b',');
         let optional = |column: Option<usize>| column.and_then(|i| record.get(i)).unwrap_or("");
-        let stream = clean(optional(self.stream));
+        let (stream, label) = (
+            clean(optional(self.stream)),
+            clean_label(optional(self.label)),
+        );
         if is_rmm && is("allocate failure") {
-            return builder.failed_request(bytes()?, optional(self.label), stream, line);
+            return builder.failed_request(bytes()?, label, stream, line);
         }
         // RMM logs an empty request with a null pointer.
         if is_rmm
@@ -204,7 +235,7 @@ impl Header {
         let is_new_pointer = is_rmm && !pointers.contains(id) && pointers.insert(id.into());
         if is_free {
             // Logging can be turned on at any time, and then older blocks show only as frees.
-            if is_new_pointer {
+            if is_new_pointer && is_hexadecimal(id) {
                 builder.allocate_earlier(id, bytes()?, None, stream)?;
             }
             let stated = if size.is_empty() { 0 } else { bytes()? };
@@ -214,7 +245,7 @@ impl Header {
                 stream,
             )
         } else {
-            builder.allocate(id, bytes()?, optional(self.label), stream, line)
+            builder.allocate(id, bytes()?, label, stream, line)
         }
     }
 }

@@ -62,6 +62,7 @@ fn untidy_files_read_as_the_clean_one() {
             .replace("1234567", "1.234.567,00")
             .replace("4096", "4 096"),
         format!("\u{feff}{CLEAN}"),
+        format!("```csv\n{CLEAN}```\n"),
         format!("Run 7: \"bytes by event id\n\nsep=,\n{CLEAN}"),
         rows(&|row| format!("\"{}\"", row.join("\",\""))),
         rows(&|row| format!("\"{}\"", row.join("\", \""))),
@@ -114,6 +115,8 @@ fn an_rmm_log_may_be_cut_anywhere_in_its_last_line_but_in_no_other() {
         assert_eq!(changes(&trace), before, "{len}");
         assert!(trace.notes()[0].contains("line 9"));
     }
+    let resaved = format!("{whole}\n{},,\n,,,,,\n", &last[..35]);
+    assert_eq!(changes(&read(resaved.as_bytes()).unwrap()), before);
     let damaged = format!("{whole}\n{}\n{last}\n", &last[..30]);
     assert_refused(damaged.as_bytes(), "line 9: truncated line");
 }
@@ -125,6 +128,10 @@ fn blocks_older_than_an_rmm_log_are_live_from_its_start() {
     let trace = read(log.as_bytes()).unwrap();
     assert_eq!(changes(&trace), [7, 3, 100, -100, -7, 20, -3]);
     assert_eq!((trace.peak_live_bytes(), trace.slots()), (110, 3));
+    assert_refused(
+        format!("{log}free,#N/A,3\n").as_bytes(),
+        "line 7: free of unknown id",
+    );
     assert_refused(format!("{log}free,c,3\n").as_bytes(), "line 7: double free");
 }
 
@@ -154,6 +161,13 @@ fn labels_keep_quotes_commas_and_newlines() {
         .map(|block| &trace.labels[block.label as usize])
         .collect();
     assert_eq!(labels, ["a,\"b\"\n\n#c", ""]);
+}
+
+#[test]
+fn padding_is_no_part_of_a_label() {
+    let file = "event, id, bytes, label\nalloc, 1, 8, a b\nalloc,2,8,a b \nalloc, 3, 8, \"a b\"\n";
+    let trace = read(file.as_bytes()).unwrap();
+    assert!(trace.events().map(|event| event.label).eq(["a b"; 3]));
 }
 
 #[test]
