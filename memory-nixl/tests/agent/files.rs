@@ -161,3 +161,25 @@ fn an_old_library_is_refused_for_files_only() {
     let copy = agent.start_batch(vec![(filled(&pool, 1, 5000), filled(&pool, 2, 5000))]);
     assert!(holds(&copy.wait(PATIENCE).unwrap()[0].1, 1));
 }
+
+#[test]
+#[ignore = "needs the NIXL library"]
+fn failed_batches_do_not_use_up_the_file_queue() {
+    const RANGES: usize = 8000;
+    let agent = agent("test");
+    let (pool, buffered) = (pool(&agent), DiskOptions::new().with_direct_io(None));
+    let path = format!("{FOLDER}/emptied-{}", std::process::id());
+    let file = DiskStorage::named_with(&path, 8, buffered).unwrap();
+    let file = std::sync::Arc::new(registered(&agent, file));
+    let read = || {
+        let pair = |_| (file.clone(), pool.alloc(8).unwrap());
+        (agent.start_batch((0..RANGES).map(pair).collect())).wait(PATIENCE)
+    };
+    fs::write(&path, "").unwrap();
+    for _ in 0..10 {
+        assert_eq!(read().unwrap_err().error().kind(), ErrorKind::Device);
+    }
+    fs::write(&path, pattern(4, 8)).unwrap();
+    fs::remove_file(&path).unwrap();
+    assert!(read().unwrap().iter().all(|(_, block)| holds(block, 4)));
+}
