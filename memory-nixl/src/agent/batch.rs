@@ -3,9 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use memory_core_handles::{
-    Error, ErrorKind, NixlDescriptor, NixlMemType, Result, Span, Stream, StreamSet,
-};
+use memory_core_handles::{Error, ErrorKind, NixlDescriptor, NixlMemType, Result, Span, Stream};
 use nixl_sys::{NixlError, OptArgs, XferDescList, XferOp, XferRequest};
 
 use super::error::error;
@@ -115,11 +113,7 @@ impl Batch {
             })?;
         let file = entry.file;
         self.registrations.push(entry);
-        for stream in span.streams().map(StreamSet::to_vec).unwrap_or_default() {
-            if !self.streams.contains(&stream) {
-                self.streams.push(stream);
-            }
-        }
+        span.collect_streams(&mut self.streams);
         Ok((range, file))
     }
 
