@@ -8,7 +8,7 @@ use crate::shell;
 pub const FEATURES: &str = "memory-pool/cli,memory-pool/allocator-api2,memory-pool/bytes,\
     memory-telemetry/cli,memory-cuda/cudarc-0_19";
 
-const EXAMPLES: [&str; 2] = ["paged_kv_cache", "external_sort"];
+const EXAMPLES: [&str; 3] = ["tokio_server", "paged_kv_cache", "external_sort"];
 
 pub fn run() -> Result<()> {
     // The same packages and features each time, so that nothing is built twice.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::{demo, shell};
 
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 12] = [
     "device-pools",
     "streams",
     "traces",
@@ -19,6 +19,8 @@ const NAMES: [&str; 10] = [
     "copy",
     "disk",
     "kv",
+    "kv-slow-disk",
+    "mixed",
     "stack",
     "scale",
 ];
@@ -46,7 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut bench = shell::cargo("run --release --manifest-path xtask/standalone/bench/Cargo.toml");
     bench.env("CARGO_TARGET_DIR", out.join("build"));
-    if is_chosen("kv") {
+    if ["kv", "kv-slow-disk", "mixed"].into_iter().any(is_chosen) {
         bench.args(["--features", "foyer"]);
     }
     bench

@@ -19,14 +19,13 @@ use loom::sync::{Mutex, MutexGuard};
 #[cfg(all(test, loom))]
 use loom::thread_local;
 use memory_core_handles::internal::wait::{Task, Timer, Workers};
-use memory_core_handles::internal::{ForkStamp, record_all, wait_for_streams};
+use memory_core_handles::internal::{ForkStamp, log_safely, record_all, wait_for_streams};
 use memory_core_handles::{Error, ErrorKind, Fence, Operation, Result};
 use memory_pool_staging::Copier;
 
 use super::execute::execute;
 use super::memory::TierMemory;
 use super::transfer::Backends;
-use super::unwind::catch_panic;
 use crate::plan::{Job, Planner, Work};
 use crate::space::Release;
 use crate::state::State;
@@ -102,7 +101,10 @@ impl Engine {
 
     #[cfg(all(test, loom))]
     fn start_worker(self: Arc<Self>, is_essential: bool) -> bool {
-        is_essential && crate::model::spawn(|| self.run()).is_ok()
+        if is_essential {
+            crate::model::spawn(|| self.run());
+        }
+        is_essential
     }
 
     fn work(&self) {
@@ -269,7 +271,7 @@ impl Guard<'_> {
                 self.state.tiers[call.tier].victims.end_policy_call(call);
                 self.state.changed = true;
             } else if let Some(wakers) = self.take_woken() {
-                let wake = |waker: Waker| _ = catch_panic(|| Ok(waker.wake()));
+                let wake = |waker: Waker| log_safely(|| waker.wake());
                 self.unlocked(|| wakers.into_iter().for_each(wake));
             } else if self.jobs.has_fences_to_check && !self.shared().is_checking_fences {
                 self.check_fences();
@@ -354,15 +356,12 @@ fn poll_fences(job: &mut Job, context: &mut Context<'_>) -> Poll<Result<()>> {
     let fences = job.fences.as_mut().expect("they have been recorded");
     let outcome = std::task::ready!(Pin::new(fences).poll(context));
     job.fences = None;
-    match outcome {
-        // Work that has failed may have left a buffer half written, but frees its memory.
-        Err(failed) => {
-            let error = failed.error().clone();
-            if failed.into_buffers().is_none() || !matches!(job.work, Work::Free(_)) {
-                return Poll::Ready(Err(error));
-            }
+    if let Err(failed) = outcome {
+        // Work that has failed and stopped may have left a buffer half written, but can be freed.
+        let error = failed.error().clone();
+        if failed.into_buffers().is_none() || !matches!(job.work, Work::Free(_)) {
+            return Poll::Ready(Err(error));
         }
-        Ok(()) => {}
     }
     job.streams.clear();
     Poll::Ready(Ok(()))

@@ -13,6 +13,8 @@ mod heap;
 #[cfg(feature = "foyer")]
 mod kv;
 mod measure;
+#[cfg(feature = "foyer")]
+mod mixed;
 mod replay;
 mod report;
 mod scale;
@@ -41,6 +43,10 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("disk", disk::run),
     #[cfg(feature = "foyer")]
     ("kv", kv::run),
+    #[cfg(feature = "foyer")]
+    ("kv-slow-disk", kv::run_on_slow_disk),
+    #[cfg(feature = "foyer")]
+    ("mixed", mixed::run),
     ("stack", stack::run),
     ("scale", scale::run),
 ];

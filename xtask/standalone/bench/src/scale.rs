@@ -149,7 +149,7 @@ pub fn run(report: &mut Report) -> Result<()> {
         rounds,
     ));
     report.note(format!(
-        "Bookkeeping is {bytes:.0} B for each tiered buffer (target: at most 256)."
+        "Bookkeeping is {bytes:.0} B for each tiered buffer (target: at most 320)."
     ));
     Ok(())
 }

@@ -1,17 +1,18 @@
 //! The same cache on foyer.
 
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use foyer::{
     BlockEngineConfig, DeviceBuilder, FsDeviceBuilder, HybridCache, HybridCacheBuilder, LruConfig,
+    PsyncIoEngineConfig,
 };
 
 use super::{BLOCK, DISK, MEMORY, Run, pattern};
 
 /// With its defaults foyer drops a third of the hits, because its write queue overflows.
-async fn build(folder: &Path) -> Result<HybridCache<u32, Vec<u8>>> {
+async fn build(folder: &Path, latency: Duration) -> Result<HybridCache<u32, Vec<u8>>> {
     let device = FsDeviceBuilder::new(folder)
         .with_capacity(DISK)
         .with_direct(true)
@@ -25,13 +26,21 @@ async fn build(folder: &Path) -> Result<HybridCache<u32, Vec<u8>>> {
         .memory(MEMORY)
         .with_eviction_config(LruConfig::default())
         .with_weighter(|_: &u32, block: &Vec<u8>| block.len());
-    Ok(memory.storage().with_engine_config(engine).build().await?)
+    let mut io = PsyncIoEngineConfig::new();
+    if !latency.is_zero() {
+        let range = latency..latency + Duration::from_nanos(1);
+        io = io
+            .with_read_io_latency(range.clone())
+            .with_write_io_latency(range);
+    }
+    let storage = memory.storage().with_io_engine_config(io);
+    Ok(storage.with_engine_config(engine).build().await?)
 }
 
-pub(super) fn run(requests: &[Vec<u32>], scratch: &Path) -> Result<Run> {
+pub(super) fn run(requests: &[Vec<u32>], scratch: &Path, latency: Duration) -> Result<Run> {
     let folder = tempfile::tempdir_in(scratch)?;
     tokio::runtime::Runtime::new()?.block_on(async {
-        let cache = build(folder.path()).await?;
+        let cache = build(folder.path(), latency).await?;
         let (mut accesses, mut hits) = (0u32, 0u32);
         let start = Instant::now();
         for ids in requests {
