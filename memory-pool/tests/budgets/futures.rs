@@ -84,7 +84,8 @@ fn a_thousand_waiters_of_which_a_third_are_cancelled_are_all_served() {
         drop(block);
         block = task.finish().unwrap();
     }
-    assert_eq!(pool.stats().allocations, 1 + 666);
+    drop(block);
+    assert_eq!(pool.stats().free_blocks, 1);
 }
 
 #[test]

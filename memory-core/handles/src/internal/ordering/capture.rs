@@ -45,7 +45,7 @@ impl<B: Copy> PendingFrees<B> {
         self.captures.running.iter().filter_map(|it| it.member.list)
     }
 
-    /// Whether `stream` is known to be captured. See [`find_members`](super::find_members).
+    /// Whether `stream` is known to be captured. See [`lock_for`](super::lock_for).
     pub fn member(&self, stream: &Stream) -> Option<Member> {
         let found = self.captures.running.iter().find(|it| it.stream == *stream);
         found.map(|it| it.member)
