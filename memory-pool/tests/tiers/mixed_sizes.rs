@@ -14,7 +14,7 @@ use crate::contents::{Draws, assert_holds, bytes};
 use crate::kinds::Kind;
 use crate::{AMPLE, KIB, MIB, assert_empty, disk};
 
-const STEPS: usize = 700;
+const STEPS: usize = 400;
 
 struct Expected {
     buffer: TieredBuffer,

@@ -187,6 +187,20 @@ fn reading_from_the_disk_of_a_full_cache_drops_clean_copies_and_not_other_entrie
 }
 
 #[test]
+fn a_full_cache_that_keeps_clean_copies_writes_no_buffer_twice() {
+    let builder = on_demand()
+        .keep_clean_copies()
+        .tier(HostBackend::new(), 8 * UNIT);
+    let tiers = builder.tier(disk(), 16 * UNIT).build().unwrap();
+    let buffers = units(&tiers, 24, Discardable);
+    for buffer in buffers[12..].iter().cycle().take(60) {
+        buffer.read().unwrap();
+    }
+    assert_eq!(tiers.stats()[1].bytes_in, 24 * UNIT as u64);
+    assert_eq!(units(&tiers, 23, Kept).len(), 23);
+}
+
+#[test]
 fn padding_reaches_a_disk_as_zeros() {
     let tops: [Box<dyn Backend>; 2] = [Box::new(HostBackend::new()), Box::new(Device::new())];
     for top in tops {

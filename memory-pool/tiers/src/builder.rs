@@ -32,6 +32,7 @@ pub struct TiersBuilder {
     watermarks: Watermarks,
     staging: Option<(Arc<dyn Backend>, usize)>,
     label: Label,
+    keeps_clean_copies: bool,
 }
 
 impl Tiers {
@@ -45,6 +46,7 @@ impl Tiers {
             },
             staging: None,
             label: Label::new("tiers"),
+            keeps_clean_copies: false,
         }
     }
 }
@@ -78,6 +80,13 @@ impl TiersBuilder {
     /// fuller than `low`. They are 0.85 and 0.9 by default; 1 and 1 spill only on demand.
     pub fn watermarks(mut self, low: f64, high: f64) -> Self {
         self.watermarks = Watermarks { low, high };
+        self
+    }
+
+    /// Lets a full last tier discard its oldest buffers rather than drop the clean copies of buffers
+    /// that have been fetched. A cache then holds a little less, and writes each buffer only once.
+    pub fn keep_clean_copies(mut self) -> Self {
+        self.keeps_clean_copies = true;
         self
     }
 
@@ -115,6 +124,7 @@ impl TiersBuilder {
                 layout,
                 capacity: tier.capacity,
                 policy: tier.policy,
+                keeps_clean_copies: self.keeps_clean_copies,
             });
             memories.push(TierMemory::new(tier.backend, layout, self.label)?);
         }

@@ -47,7 +47,8 @@ pub(super) fn build(
     block_size: usize,
     blocks: usize,
 ) -> Result<TierSetup, Failure> {
-    let (mut builder, mut disk) = (Tiers::builder(), None);
+    // Blocks never change, so writing one twice would spend the disk's time for very few hits.
+    let (mut builder, mut disk) = (Tiers::builder().keep_clean_copies(), None);
     // What the tiers in host memory will touch. The kernel would grant more, and then kill.
     let mut resident: usize = 0;
     for (name, capacity) in sized(given, dir, block_size)? {

@@ -8,6 +8,9 @@ use super::jobs::JobQueue;
 use crate::space::{Compaction, Occupant, Release, Run, Runs, Supply, Survey, Target};
 use crate::state::{Id, MAX_BATCH_BYTES, State, Tier};
 
+/// How many runs are compared at first, and then if none of those will do.
+const FEW_RUNS: usize = 2;
+const MANY_RUNS: usize = 12;
 /// A slide of up to this many times the bytes wanted comes before any eviction. That is its usual
 /// length in a tier that is 90% full.
 const SHORT_SLIDE: usize = 10;
@@ -40,23 +43,40 @@ pub(super) fn with_survey<T>(
     })
 }
 
-/// Searches among the buffers that can move or, with `evicting`, leave the tier.
-fn search<T>(state: &State, goal: Goal, evicting: bool, look: impl FnOnce(Runs<'_>) -> T) -> T {
-    let (tier, target, fallback) = goal;
+/// What is to be done with the buffers of a run.
+#[derive(Clone, Copy)]
+enum Means {
+    /// Each moves to a free range elsewhere.
+    Move,
+    /// They slide, up to so many bytes of them.
+    Slide(Option<usize>),
+    Evict,
+}
+
+fn search<T>(state: &State, goal: Goal, means: Means, look: impl FnOnce(Runs<'_>) -> T) -> T {
+    let (index, target, fallback) = goal;
+    let tier = &state.tiers[index];
+    let longest_free = tier.map.longest_free();
     let is_fixed = |state: &State, id: Id, slot| {
-        let tier = &state.tiers[tier];
-        let is_stuck = if evicting {
-            !tier.victims.can_leave(slot)
-        } else {
-            tier.closed
-        };
-        is_stuck || !state.entries[id].is_at_rest()
+        let entry = &state.entries[id];
+        !entry.is_at_rest()
+            || match means {
+                Means::Move => tier.closed || entry.size > longest_free,
+                Means::Slide(_) => tier.closed,
+                Means::Evict => !tier.victims.can_leave(slot),
+            }
     };
-    with_survey(state, tier, is_fixed, |survey| {
+    let most_bytes = match means {
+        Means::Move => Some(tier.map.held() - tier.map.used()),
+        Means::Slide(most) => most,
+        Means::Evict => None,
+    };
+    with_survey(state, index, is_fixed, |survey| {
         look(Runs {
             survey,
             target,
             fallback,
+            most_bytes,
         })
     })
 }
@@ -80,8 +100,10 @@ impl Defragmenter {
 
     /// Starts moving the buffers of a run to free ranges elsewhere, if they all fit.
     pub(super) fn clear(&self, state: &mut State, jobs: &mut JobQueue, goal: Goal) -> bool {
-        let runs = search(state, goal, false, |runs| runs.to_clear());
-        (runs.iter()).any(|run| start_clearing(state, jobs, goal.0, run, false))
+        [FEW_RUNS, MANY_RUNS].into_iter().any(|count| {
+            let runs = search(state, goal, Means::Move, |runs| runs.to_clear(count));
+            (runs.iter()).any(|run| start_clearing(state, jobs, goal.0, run, false))
+        })
     }
 
     /// Starts the cheapest of the other means, for `wanted` bytes. Returns the demand on the tier.
@@ -92,19 +114,17 @@ impl Defragmenter {
         goal: Goal,
         wanted: usize,
     ) -> Option<usize> {
-        let index = goal.0;
-        let slide = search(state, goal, false, |runs| runs.to_slide(None));
-        let credit = state.tiers[index].compaction_credit;
-        let is_short = |run: &Run| run.bytes <= credit.min(wanted.saturating_mul(SHORT_SLIDE));
-        if !slide.as_ref().is_some_and(is_short) {
-            if let Some(demand) = self.evict_more(state, goal, wanted) {
-                return Some(demand);
-            } else if self.displace(state, goal) {
-                return Some(0);
-            }
-        }
-        start_sliding(state, jobs, index, &slide?);
-        Some(0)
+        let credit = state.tiers[goal.0].compaction_credit;
+        let short = credit.min(wanted.saturating_mul(SHORT_SLIDE));
+        let slide = |state: &mut State, jobs: &mut JobQueue, most| {
+            let run = search(state, goal, Means::Slide(most), |runs| runs.to_slide(None))?;
+            start_sliding(state, jobs, goal.0, &run);
+            Some(0)
+        };
+        slide(state, jobs, Some(short))
+            .or_else(|| self.evict_more(state, goal, wanted))
+            .or_else(|| self.displace(state, goal).then_some(0))
+            .or_else(|| slide(state, jobs, None))
     }
 
     /// Takes a step towards giving `bytes` back to the backend. Returns the demand on the tier.
@@ -137,11 +157,14 @@ impl Defragmenter {
 
     fn evict_more(&mut self, state: &mut State, goal: Goal, wanted: usize) -> Option<usize> {
         // No page or chunk can be emptied until the rest of the tier has room for its buffers.
+        let nearby = Means::Slide(Some(usize::MAX));
         let unit = match goal.1 {
-            Target::Range(_) => 0,
-            Target::Units(_) => (search(state, goal, false, |runs| runs.to_clear()).first())
-                .map_or(0, |run| run.len()),
+            Target::Range(_) => None,
+            Target::Units(_) => search(state, goal, nearby, |runs| {
+                runs.to_clear(FEW_RUNS).first().map(Run::len)
+            }),
         };
+        let unit = unit.unwrap_or(0);
         let tier = &mut state.tiers[goal.0];
         let (used, most) = (tier.map.used(), tier.map.held().saturating_sub(unit));
         let extra = wanted.saturating_mul(EXTRA_EVICTION);
@@ -158,9 +181,13 @@ impl Defragmenter {
         if self.displacements >= MAX_DISPLACEMENTS {
             return false;
         }
-        let cheapest = search(state, goal, true, |runs| {
+        let cheapest = search(state, goal, Means::Evict, |runs| {
             let chunk = matches!(goal.1, Target::Units(_)).then(|| runs.dedicated_chunk());
-            let all = runs.to_clear().into_iter().take(1).chain(chunk.flatten());
+            let all = runs
+                .to_clear(MANY_RUNS)
+                .into_iter()
+                .take(1)
+                .chain(chunk.flatten());
             all.min_by_key(|run| run.bytes)
         });
         let Some(run) = cheapest else {
@@ -181,12 +208,14 @@ fn drain_chunk(state: &mut State, jobs: &mut JobQueue, goal: Goal) -> Option<usi
     if !matches!(state.tiers[index].map.supply, Supply::Chunks(_)) {
         return None;
     }
-    let chunk = search(state, goal, false, |runs| {
-        runs.to_clear().into_iter().next()
+    let chunk = search(state, goal, Means::Slide(None), |runs| {
+        runs.to_clear(MANY_RUNS).into_iter().next()
     })?;
     if !start_clearing(state, jobs, index, &chunk, true) {
         let goal = (index, Target::Range(chunk.smallest_buffer()?), None);
-        let run = search(state, goal, false, |runs| runs.to_slide(Some(&chunk)))?;
+        let run = search(state, goal, Means::Slide(None), |runs| {
+            runs.to_slide(Some(&chunk))
+        })?;
         start_sliding(state, jobs, index, &run);
     }
     Some(0)

@@ -151,7 +151,10 @@ impl Evictor {
             // A clean buffer may move to a tier above its backup, but is not written to disk again.
             if tier.closed || (backup.is_some() && tier.is_storage) {
                 continue;
-            } else if tier.is_reserved || !jobs.can_spill() {
+            }
+            // A fetch would queue behind the spill in the device, and someone may be waiting for it.
+            let gives_way = !batch.is_urgent && tier.outgoing > 0;
+            if gives_way || tier.is_reserved || !jobs.can_spill(batch.is_urgent) {
                 return Action::Wait;
             }
             match self.place_below(state, jobs, below, size, batch) {
@@ -194,8 +197,9 @@ impl Evictor {
                 state.drop_backup(state.tiers[index].owner(slot));
             }
             let tier = &mut state.tiers[index];
-            let to_discard = wanted.saturating_sub(tier.outgoing);
-            let is_short = may_discard && tier.room() < to_discard;
+            let spares_clean = tier.victims.spares_duplicates;
+            let to_discard = wanted.saturating_sub(if spares_clean { 0 } else { tier.outgoing });
+            let is_short = (may_discard || spares_clean) && tier.room() < to_discard;
             if is_short && wanted > len && tier.victims.has_any() {
                 return Room::Pending(to_discard);
             } else if !is_short && tier.room() < len {

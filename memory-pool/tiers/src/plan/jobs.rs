@@ -11,6 +11,8 @@ use crate::state::{Id, MAX_BATCH_BYTES, MAX_BATCH_LEN, State};
 
 /// Several of each kind, so that one is checksummed while the others keep the device busy.
 const MAX_COPY_JOBS_PER_KIND: usize = 4;
+/// Spills ahead of need only keep the device busy. More would delay the next fetch.
+const MAX_SPILLS_AHEAD: usize = 2;
 /// Every job that waits for streams is polled whenever one of them ends. Beyond this many, frees
 /// gather into larger jobs.
 const MAX_FENCED_JOBS: usize = 64;
@@ -40,8 +42,13 @@ impl JobQueue {
         self.ready.len()
     }
 
-    pub(super) fn can_spill(&self) -> bool {
-        self.copy_jobs[1] < MAX_COPY_JOBS_PER_KIND
+    pub(super) fn can_spill(&self, is_urgent: bool) -> bool {
+        self.copy_jobs[1]
+            < if is_urgent {
+                MAX_COPY_JOBS_PER_KIND
+            } else {
+                MAX_SPILLS_AHEAD
+            }
     }
 
     pub(super) fn push(&mut self, job: Job) {

@@ -12,8 +12,7 @@ use super::map::{AddressMap, Supply};
 use super::range_set::RangeSet;
 use super::survey::Survey;
 
-/// How many runs are compared. Each is grown from one of the longest free ranges.
-const RUNS_TO_CLEAR: usize = 32;
+/// How many slides or chunks are compared.
 const RUNS_TO_SLIDE: usize = 4;
 
 /// The free range that is wanted.
@@ -105,14 +104,18 @@ pub(crate) struct Runs<'a> {
     pub(crate) target: Target,
     /// The start of a run to try if no free range is near one.
     pub(crate) fallback: Option<usize>,
+    /// With a bound on a run's bytes only a few places are tried. With none, a run is found if
+    /// there is any, which may take a look at the whole tier.
+    pub(crate) most_bytes: Option<usize>,
 }
 
 impl Runs<'_> {
-    /// Runs that would meet the target if their buffers left, those with the fewest bytes first.
-    pub(crate) fn to_clear(&self) -> Vec<Run> {
+    /// Runs that would meet the target if their buffers left, those with the fewest bytes first. Each
+    /// is grown from one of the `count` longest free ranges.
+    pub(crate) fn to_clear(&self, count: usize) -> Vec<Run> {
         let mut runs = match (self.survey.map.supply, self.target) {
             (Supply::Chunks(_), Target::Units(_)) => self.emptiest_chunks(),
-            _ => self.search(RUNS_TO_CLEAR, 0..0, |range, _| self.is_met_by(range)),
+            _ => self.search(count, 0..0, |range, _| self.is_met_by(range)),
         };
         runs.sort_by_key(|run| run.bytes);
         runs
@@ -147,11 +150,18 @@ impl Runs<'_> {
 
     fn emptiest_chunks(&self) -> Vec<Run> {
         let map = self.survey.map;
-        let mut chunks: Vec<_> = map.extents.values().map(|it| it.range.clone()).collect();
+        let mut chunks: Vec<_> = match self.most_bytes {
+            None => map.extents.values().map(|it| it.range.clone()).collect(),
+            Some(_) => {
+                let holes = map.free.at_least(0).rev().take(RUNS_TO_SLIDE);
+                holes.map(|hole| map.bounds(hole.start)).collect()
+            }
+        };
         chunks.sort_by_cached_key(|chunk| {
             let holes = map.free.within(chunk.clone());
             chunk.len() - holes.map(|hole| hole.len()).sum::<usize>()
         });
+        chunks.dedup();
         let whole = |chunk: Range<usize>| self.grow(chunk.start, |run, _| *run == chunk).ok();
         chunks
             .into_iter()
@@ -175,7 +185,8 @@ impl Runs<'_> {
             .at_least(0)
             .rev()
             .map(|hole| hole.start);
-        let grown = holes.chain(self.fallback).filter_map(|start| {
+        let tries = self.most_bytes.map_or(usize::MAX, |_| count);
+        let grown = holes.take(tries).chain(self.fallback).filter_map(|start| {
             if too_short.containing(start).is_some() {
                 return None;
             }
@@ -204,7 +215,9 @@ impl Runs<'_> {
         };
         let (mut left, mut right) = (before(start), after(start));
         while !is_enough(&run.range, run.bytes) {
-            if cost(&left) < cost(&right) {
+            if self.most_bytes.is_some_and(|most| run.bytes > most) {
+                return Err(0..0);
+            } else if cost(&left) < cost(&right) {
                 run.push(left.ok_or(0..0)?);
                 left = before(run.range.start);
             } else {

@@ -58,6 +58,8 @@ pub(crate) struct AddressMap {
     /// The slot of the buffer at each address. A backed range that is neither free nor a buffer's
     /// is in use by a job, which will give it back.
     pub(super) occupied: BTreeMap<usize, u32>,
+    /// No page or shared chunk is shorter.
+    pub(super) shortest_unit: usize,
     pub(super) held: usize,
     used: usize,
 }
@@ -74,6 +76,10 @@ impl AddressMap {
             uncommitted: RangeSet::default(),
             free: RangeSet::default(),
             occupied: BTreeMap::new(),
+            shortest_unit: match supply {
+                Supply::Pages(page) => page,
+                _ => usize::MAX,
+            },
             held: 0,
             used: 0,
         }
@@ -127,6 +133,13 @@ impl AddressMap {
             .chain(self.free.at_least(len + align - 1).take(1))
             .find_map(aligned)
             .or_else(|| Some(self.free.at_least(len).next()?.start))
+    }
+
+    pub(crate) fn longest_free(&self) -> usize {
+        self.free
+            .at_least(0)
+            .next_back()
+            .map_or(0, |hole| hole.len())
     }
 
     /// Undoes [`take`](Self::take).

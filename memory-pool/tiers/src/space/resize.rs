@@ -144,6 +144,7 @@ impl Growth {
                 if got.is_none() {
                     map.uncommitted.remove(&range);
                 }
+                map.shortest_unit = map.shortest_unit.min(range.len());
                 map.backed.insert(range.clone(), &bounds);
                 map.set_free(range.clone());
             }
@@ -168,7 +169,7 @@ impl Release {
         // One chunk that is enough goes before any that are not.
         let fitting = map.idle_chunks.range((wanted, 0)..).take(1);
         let dedicated = fitting.chain(map.idle_chunks.range(..(wanted, 0)).rev());
-        let holes = map.free.at_least(map.supply.unit()).rev();
+        let holes = map.free.at_least(map.shortest_unit).rev();
         for mut range in (dedicated.map(|&(len, addr)| addr..addr + len))
             .chain(holes.map(|hole| map.units_in(&hole)))
             .filter(|range| !range.is_empty())

@@ -29,6 +29,7 @@ pub(crate) struct TierConfig {
     pub(crate) layout: Layout,
     pub(crate) capacity: usize,
     pub(crate) policy: Box<dyn EvictionPolicy>,
+    pub(crate) keeps_clean_copies: bool,
 }
 
 /// A buffer's bytes in one tier.
@@ -103,7 +104,10 @@ impl Tier {
             },
             replicas: Slab::new(),
             map: AddressMap::new(config.layout.supply, config.capacity),
-            victims: Victims::new(config.policy),
+            victims: Victims::new(
+                config.policy,
+                config.keeps_clean_copies && watermarks.is_none(),
+            ),
             interrupted: HashMap::new(),
             leaving: 0,
             outgoing: 0,

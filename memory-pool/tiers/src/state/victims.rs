@@ -13,7 +13,7 @@ const MAX_EVENTS: usize = 512;
 enum Standing {
     /// Not a candidate: new, in use, or kept in the last tier.
     Ineligible,
-    /// A clean copy of a buffer that is also in a higher tier. These go before any other.
+    /// A clean copy of a buffer that is also in a higher tier. These usually go first.
     Duplicate,
     /// Known to the policy.
     Candidate,
@@ -35,13 +35,15 @@ pub(crate) struct Victims {
     /// Victims that were chosen for where they lie.
     displaced: VecDeque<usize>,
     duplicates: Lru,
+    /// Duplicates go only when nothing else can.
+    pub(crate) spares_duplicates: bool,
     blocked: Lru,
     /// How many of the oldest blocked victims might fit below by now.
     unscanned: usize,
 }
 
 impl Victims {
-    pub(super) fn new(policy: Box<dyn EvictionPolicy>) -> Self {
+    pub(super) fn new(policy: Box<dyn EvictionPolicy>, spares_duplicates: bool) -> Self {
         Self {
             standings: Vec::new(),
             policy: Some(CheckedPolicy::new(policy)),
@@ -51,6 +53,7 @@ impl Victims {
             chosen: VecDeque::new(),
             displaced: VecDeque::new(),
             duplicates: Lru::new(),
+            spares_duplicates,
             blocked: Lru::new(),
             unscanned: 0,
         }
@@ -97,8 +100,10 @@ impl Victims {
     }
 
     /// The newest, since its buffer is the one that will need it last.
-    pub(crate) fn next_duplicate(&self) -> Option<usize> {
-        self.duplicates.newest()
+    pub(crate) fn next_duplicate(&mut self) -> Option<usize> {
+        let is_spared =
+            self.spares_duplicates && (self.candidates > 0 || self.next_chosen().is_some());
+        self.duplicates.newest().filter(|_| !is_spared)
     }
 
     pub(crate) fn is_duplicate(&self, slot: usize) -> bool {

@@ -16,7 +16,7 @@ use super::{BLOCK, DISK, MEMORY, Run, pattern};
 pub(super) fn run(requests: &[Vec<u32>], scratch: &Path, latency: Duration) -> Result<Run> {
     let host = HostBackend::new().with_page_type(PageType::TransparentHuge, Need::Preferred);
     let disk = DiskBackend::new(scratch)?;
-    let tiers = Tiers::builder().tier(host, MEMORY);
+    let tiers = Tiers::builder().keep_clean_copies().tier(host, MEMORY);
     let tiers = tiers.tier(SlowDisk { disk, latency }, DISK).build()?;
     let blocks = requests
         .iter()
