@@ -18,7 +18,7 @@ use executor::{eventually, start};
 fn waiter_threads() -> usize {
     let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
     let names = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok());
-    names.filter(|name| name.trim() == "memory-waiter").count()
+    names.filter(|name| name.trim() == "memory-worker").count()
 }
 
 fn full_pool() -> (Memory<Pool>, Block) {

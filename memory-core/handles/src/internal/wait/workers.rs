@@ -157,7 +157,7 @@ impl Workers {
             if next_timer.is_some_and(|time| time <= now) {
                 let due = state.timers.pop_first();
                 drop(state);
-                due.into_iter().for_each(|(_, waker)| waker.wake());
+                contain_panic(|| due.into_iter().for_each(|(_, waker)| waker.wake()));
                 state = lock(&self.state);
             } else if let Some((task, was_queued)) = state.next_task() {
                 state.busy += 1;
@@ -168,8 +168,7 @@ impl Workers {
                 } else {
                     self.call_a_thread(state);
                 }
-                // A panic in a user's waker or destructor must not strand the other tasks.
-                catch_unwind(AssertUnwindSafe(|| task.run())).unwrap_or_else(mem::forget);
+                contain_panic(|| task.run());
                 (state, idle_since) = (lock(&self.state), Instant::now());
                 state.busy -= 1;
                 state.busy_with_queued -= usize::from(was_queued);
@@ -187,4 +186,9 @@ impl Workers {
             }
         }
     }
+}
+
+/// A panic in a user's waker or destructor must not end a thread on which other tasks count.
+fn contain_panic(call: impl FnOnce()) {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(mem::forget);
 }
