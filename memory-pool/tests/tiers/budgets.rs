@@ -1,6 +1,8 @@
 //! Tiers on a budget that they share.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
+use std::time::Duration;
 
 use memory_core::prelude::*;
 use memory_host::HostBackend;
@@ -9,9 +11,9 @@ use memory_pool::{PinOptions, Pool, Tiers};
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 
 use crate::contents::{assert_holds, assert_intact, bytes, store, units};
-use crate::device::Device;
+use crate::device::{Device, Late};
 use crate::kinds::Kind;
-use crate::{KIB, MIB, UNIT, disk, with_long_deadline};
+use crate::{AMPLE, KIB, MIB, UNIT, disk, on_demand, with_long_deadline};
 
 fn budget(name: &str, units: usize) -> Budget {
     let resource = MemoryResource::adaptive_device(name, name).with_capacity(1 << 40, None);
@@ -224,4 +226,25 @@ fn metrics_show_each_tiers_hits_misses_moves_and_waits() {
     assert_eq!(value("memory_tier_misses", 0), 1.0);
     assert_eq!(value("memory_tier_out_bytes", 1), UNIT as f64);
     assert!(value("memory_tier_waits", 0) > 0.0 && value("memory_tier_wait_seconds", 0) > 0.0);
+}
+
+#[test]
+fn a_prefetch_that_waits_for_a_tier_to_shrink_does_not_stop_it() {
+    let budget = budget("prefetching", 8);
+    let tiers = on_demand().tier(budget.wrap("tiers", Device::new()), 8 * UNIT);
+    let tiers = tiers.tier(HostBackend::new(), 64 * UNIT).build().unwrap();
+    let small = |seed| store(&tiers, seed, 4 * KIB, Kept).unwrap();
+    let buffers: Vec<_> = (0..65).map(small).collect();
+    let (stream, controls) = Late::stalled_stream();
+    for buffer in &buffers[1..] {
+        buffer.read().unwrap().use_on(&stream).unwrap();
+    }
+    assert_eq!(tiers.prefetch(&buffers[..1], PinOptions::new()).unwrap(), 1);
+    let neighbour = Memory::new(budget.wrap("neighbour", HostBackend::new()));
+    let request = Request::new(4 * KIB).with_deadline(Duration::from_millis(50));
+    assert!(neighbour.alloc_with(request).is_err());
+
+    controls.stalled.store(false, SeqCst);
+    tiers.settle(AMPLE).unwrap();
+    assert_intact(&buffers);
 }

@@ -33,6 +33,13 @@ impl Device {
         Self::with_controls(&Arc::default())
     }
 
+    /// One whose allocations take whole pages, as a GPU's do.
+    pub(crate) fn with_granularity(page: usize) -> Self {
+        let mut device = Self::new();
+        device.info = device.info.with_granularity(page);
+        device
+    }
+
     pub(crate) fn with_controls(controls: &Arc<Controls>) -> Self {
         Self {
             info: BackendInfo::new("device", StorageKind::unique(), Access::Opaque),
@@ -142,5 +149,17 @@ struct OneJob(Arc<Late>);
 unsafe impl Queue for OneJob {
     fn record(&self) -> Result<Fence> {
         Ok(Fence::new(self.0.clone()))
+    }
+}
+
+/// A stream with no work, which panics when it is asked for a fence while its controls say so.
+#[derive(Debug)]
+pub(crate) struct Panicking(pub(crate) Arc<Controls>);
+
+// SAFETY: it has no work.
+unsafe impl Queue for Panicking {
+    fn record(&self) -> Result<Fence> {
+        assert!(!self.0.panics.load(SeqCst), "the stream is set to panic");
+        Ok(Fence::all(Vec::new()))
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use memory_core::prelude::*;
 use memory_host::HostBackend;
-use memory_pool::Retention::Kept;
-use memory_pool::{PinOptions, Tiers};
+use memory_pool::Retention::{Discardable, Kept};
+use memory_pool::{EvictionPolicy, Lru, PinOptions, Tiers};
 use tokio::task::JoinSet;
 
 use crate::contents::{Draws, assert_holds, assert_intact, bytes, units};
@@ -203,4 +203,77 @@ fn a_poll_leaves_asking_a_budgets_other_holders_to_a_worker() -> Result<(), Erro
     let askers = holder.1.lock().unwrap();
     assert!(!askers.is_empty() && !askers.contains(&thread::current().id()));
     Ok(())
+}
+
+/// Counts the uses of buffers. Each attempt to pin one is a use.
+struct CountedUses(Lru, Arc<AtomicUsize>);
+
+impl EvictionPolicy for CountedUses {
+    fn admit(&mut self, slot: usize, size: usize) {
+        self.0.admit(slot, size);
+    }
+
+    fn touch(&mut self, slot: usize) {
+        self.1.fetch_add(1, SeqCst);
+        self.0.touch(slot);
+    }
+
+    fn remove(&mut self, slot: usize) {
+        self.0.remove(slot);
+    }
+
+    fn evict(&mut self) -> Option<usize> {
+        self.0.evict()
+    }
+}
+
+#[test]
+fn requests_that_pins_keep_out_are_not_tried_again_until_something_is_released() {
+    for is_future in [false, true] {
+        let uses = Arc::new(AtomicUsize::new(0));
+        let policy = CountedUses(Lru::new(), uses.clone());
+        let tiers = on_demand().tier(HostBackend::new(), 2 * UNIT);
+        let tiers = tiers.tier_with_policy(HostBackend::new(), 8 * UNIT, policy);
+        let tiers = tiers.build().unwrap();
+        let buffers = units(&tiers, 2, Discardable);
+        let held = tiers.alloc_all([UNIT; 2], Kept, HOW).unwrap();
+
+        let mut first = pin!(buffers[0].read_async(HOW));
+        assert!(poll_once(first.as_mut()).is_pending());
+        // The first holds the second back for a time, and then lets it try too.
+        let error = match is_future {
+            true => {
+                let how = HOW.with_deadline(Duration::from_millis(1300));
+                on_one_thread(buffers[1].read_async(how))
+            }
+            false => buffers[1].read(),
+        };
+        assert!(error.is_err());
+        drop(held);
+        assert_holds(&on_one_thread(first).unwrap(), 0);
+        assert!(uses.load(SeqCst) < 100, "{uses:?} {is_future}");
+    }
+}
+
+#[test]
+fn a_waker_that_panics_at_its_deadline_stops_no_background_work() {
+    struct Panics(AtomicUsize);
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, SeqCst);
+            panic!("the waker is set to panic");
+        }
+    }
+    let tiers = host_and_disk(2, 8);
+    let writer = tiers.alloc(UNIT).unwrap();
+    let (buffer, panics) = (writer.buffer(), Arc::new(Panics(AtomicUsize::new(0))));
+    let mut reading = Box::pin(buffer.read_async(HOW.with_deadline(Duration::from_millis(100))));
+    let waker = Waker::from(panics.clone());
+    let polled = reading.as_mut().poll(&mut Context::from_waker(&waker));
+    while polled.is_pending() && panics.0.load(SeqCst) == 0 {
+        thread::sleep(Duration::from_millis(1));
+    }
+    drop((reading, polled, writer));
+    let pin = on_one_thread(tiers.alloc_async(2 * UNIT, Kept, HOW));
+    assert_eq!(pin.unwrap().tier(), 0);
 }

@@ -1,14 +1,16 @@
 //! Safe programs that try to break the tiers.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use memory_core::Stream;
 use memory_core::prelude::*;
 use memory_host::HostBackend;
 use memory_pool::Retention::{Discardable, Kept};
 use memory_pool::{PinOptions, Tiers};
 
 use crate::contents::{assert_holds, assert_intact, store, units};
-use crate::device::Device;
+use crate::device::{Controls, Device, Panicking};
 use crate::{UNIT, assert_empty, host_and_disk, on_demand, with_long_deadline};
 
 #[test]
@@ -99,4 +101,64 @@ fn a_backend_that_panics_in_a_spill_gives_an_error_and_loses_nothing() {
     below.controls.panics.store(false, SeqCst);
     drop(tiers.alloc(UNIT).unwrap());
     assert_intact(&buffers);
+}
+
+#[test]
+fn a_stream_that_panics_in_a_spill_gives_an_error_and_loses_nothing() {
+    let (tiers, controls) = (host_and_disk(2, 8), Arc::new(Controls::default()));
+    let (buffers, stream) = (units(&tiers, 2, Kept), Panicking(controls.clone()));
+    let stream = Stream::new(stream);
+    for buffer in &buffers {
+        buffer.read().unwrap().use_on(&stream).unwrap();
+    }
+    controls.panics.store(true, SeqCst);
+    let error = tiers.alloc(UNIT).unwrap_err();
+    assert!(error.to_string().contains("panicked"), "{error}");
+    controls.panics.store(false, SeqCst);
+    drop(tiers.alloc(UNIT).unwrap());
+    assert_intact(&buffers);
+}
+
+#[test]
+fn a_set_whose_sizes_add_up_to_no_address_space_is_refused() {
+    let endless = Tiers::builder().tier(HostBackend::new(), usize::MAX);
+    let endless = endless.build().unwrap();
+    let outcome = endless.alloc_all([usize::MAX >> 2; 5], Kept, PinOptions::new());
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_empty(&endless);
+}
+
+#[test]
+fn a_buffer_fits_a_capacity_that_ends_within_its_last_page() {
+    for retention in [Kept, Discardable] {
+        let tiers = Tiers::builder().tier(Device::with_granularity(4096), 100_000);
+        let tiers = tiers.build().unwrap();
+        for _ in 0..2 {
+            let pin = tiers.alloc_with(99_000, retention, with_long_deadline());
+            let buffer = pin.unwrap().unpin();
+            assert_eq!(buffer.tier(), Some(0));
+            assert!(tiers.stats()[0].used_bytes <= 100_000);
+        }
+        assert_empty(&tiers);
+    }
+}
+
+#[test]
+fn a_broken_stream_does_not_spread_to_the_other_buffers_of_its_spill() {
+    let (tiers, controls) = (host_and_disk(128, 256), Arc::new(Controls::default()));
+    let (buffers, stream) = (units(&tiers, 128, Kept), Panicking(controls.clone()));
+    let stream = Stream::new(stream);
+    for (seed, buffer) in buffers.iter().enumerate() {
+        let pin = buffer.read().unwrap();
+        if seed == 0 {
+            pin.use_on(&stream).unwrap();
+        }
+    }
+    controls.panics.store(true, SeqCst);
+    drop(tiers.alloc(4 * UNIT));
+    assert!(tiers.stats()[1].failed_copies > 1);
+    for (seed, buffer) in buffers.iter().enumerate().take(4).skip(1) {
+        assert_holds(&buffer.read().unwrap(), seed);
+    }
+    controls.panics.store(false, SeqCst);
 }

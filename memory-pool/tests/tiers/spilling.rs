@@ -7,7 +7,7 @@ use memory_pool::{PinOptions, TieredBuffer, Tiers};
 
 use crate::contents::{Draws, assert_holds, assert_intact, bytes, store, units};
 use crate::device::Device;
-use crate::{AMPLE, KIB, UNIT, assert_empty, disk, host_and_disk, on_demand};
+use crate::{AMPLE, KIB, UNIT, assert_empty, disk, host_and_disk, on_demand, with_long_deadline};
 
 fn places(buffers: &[TieredBuffer]) -> Vec<Option<usize>> {
     buffers.iter().map(TieredBuffer::tier).collect()
@@ -177,5 +177,20 @@ fn a_stalled_tier_slows_the_caller_until_its_deadline_and_drops_nothing() {
     ];
     below.controls.stalled.store(false, SeqCst);
     assert_eq!(errors.map(|error| error.kind()), [ErrorKind::TimedOut; 2]);
+    assert_intact(&buffers);
+}
+
+/// The tier below has the bytes for the large buffer, but cannot empty the chunk of the tiny one.
+#[test]
+fn a_victim_that_finds_no_room_below_does_not_keep_taking_that_of_the_next() {
+    let tiers = on_demand().tier(HostBackend::new(), 256 * KIB);
+    let tiers = tiers.tier(Device::new(), 128 * KIB).build().unwrap();
+    let below = PinOptions::new().with_tiers([1]);
+    let _tiny = tiers.alloc_with(KIB, Kept, below).unwrap().unpin();
+    let sized = |(seed, size)| store(&tiers, seed, size * KIB, Kept).unwrap();
+    let buffers = [(0, 100), (1, 16)].map(sized);
+    let pin = tiers.alloc_with(150 * KIB, Discardable, with_long_deadline());
+    drop(pin.unwrap());
+    assert_eq!(places(&buffers), [Some(0), Some(1)]);
     assert_intact(&buffers);
 }

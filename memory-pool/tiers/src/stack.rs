@@ -238,8 +238,10 @@ impl Tiers {
 }
 
 fn new_buffers(sizes: impl IntoIterator<Item = usize>, retention: Retention) -> Result<Subject> {
+    let mut total = 0usize;
     let checked = sizes.into_iter().enumerate().map(|(index, size)| {
-        let checked = Request::new(size).check();
+        total = total.saturating_add(size);
+        let checked = Request::new(total).check();
         checked.map(|()| size).map_err(|it| it.with_index(index))
     });
     Ok(Subject::New(checked.collect::<Result<_>>()?, retention))

@@ -40,7 +40,7 @@ pub(super) unsafe fn execute(backends: &Backends, work: &mut Work) -> Result<()>
                 *granted = Some(backends.memories[*tier].grow(*growth, *may_wait)?);
             }
             Work::Release { tier, release } => backends.memories[*tier].release(release),
-            Work::Compact { tier, plan } => backends.compact(*tier, plan)?,
+            Work::Compact { tier, plan, .. } => backends.compact(*tier, plan)?,
             Work::Free(_) => {}
         }
         Ok(())
@@ -70,7 +70,7 @@ fn log(backends: &Backends, work: &Work, outcome: &Result<()>) {
         (Work::Grow { tier, .. }, Err(error)) => {
             tracing::info!(tier = name(tier), %error, "a tier gave no room");
         }
-        (Work::Compact { tier, plan }, Ok(())) => {
+        (Work::Compact { tier, plan, .. }, Ok(())) => {
             tracing::debug!(tier = name(tier), buffers = plan.moves.len(), "compacted");
         }
         (Work::Compact { tier, .. }, Err(error)) => {

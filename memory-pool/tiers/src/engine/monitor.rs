@@ -26,6 +26,7 @@ use memory_pool_staging::Copier;
 use super::execute::execute;
 use super::memory::TierMemory;
 use super::transfer::Backends;
+use super::unwind::catch_panic;
 use crate::plan::{Job, Planner, Work};
 use crate::space::Release;
 use crate::state::State;
@@ -304,7 +305,14 @@ impl Guard<'_> {
             self.shared().is_checking_fences,
         ) = (false, true);
         let (mut fenced, waker) = (std::mem::take(&mut self.jobs.fenced), self.waker(false));
-        let poll = |job: &mut Job| poll_fences(job, &mut Context::from_waker(&waker));
+        let poll = |job: &mut Job| {
+            let poll = catch_panic(|| Ok(poll_fences(job, &mut Context::from_waker(&waker))));
+            poll.unwrap_or_else(|error| {
+                // Dropping the fences would poll them again.
+                std::mem::forget(job.fences.take());
+                Poll::Ready(Err(error))
+            })
+        };
         let polls: Vec<_> = self.unlocked(|| fenced.iter_mut().map(poll).collect());
         self.shared().is_checking_fences = false;
         let Planner { state, jobs, .. } = &mut **self;

@@ -1,6 +1,7 @@
 //! The copy of one buffer between tiers, and what its start and its end do to the state.
 
-use memory_core_handles::{Error, ErrorKind, Stream};
+use memory_core_handles::internal::stream_id;
+use memory_core_handles::{Error, ErrorKind, Stream, StreamSet};
 
 use crate::state::{Id, Motion, State};
 
@@ -21,6 +22,8 @@ pub(crate) struct Place {
 /// The copy of one buffer, whose range at the destination has been taken.
 pub(crate) struct BufferCopy {
     pub(super) id: Id,
+    /// Those of its job's streams that came from this buffer.
+    pub(super) stream_ids: Vec<usize>,
     pub(crate) from: Place,
     pub(crate) to: Place,
     pub(crate) size: usize,
@@ -47,11 +50,12 @@ impl BufferCopy {
             .expect("a copy is between two tiers");
         let replica = &mut tier.replicas[source.slot()];
         let (addr, is_readable) = (replica.addr, replica.streams.is_empty());
-        add_streams(streams, replica.streams.take());
+        let stream_ids = take_streams(streams, &mut replica.streams);
         tier.victims.remove(source.slot());
         let footprint = tier.footprint(size);
         let copy = Self {
             id,
+            stream_ids,
             from: Place {
                 tier: source.tier(),
                 addr,
@@ -157,4 +161,12 @@ pub(super) fn add_streams(streams: &mut Vec<Stream>, more: Vec<Stream>) {
             streams.push(stream);
         }
     }
+}
+
+/// Moves a buffer's streams to those of a job, and returns their ids.
+pub(super) fn take_streams(streams: &mut Vec<Stream>, from: &mut StreamSet) -> Vec<usize> {
+    let taken = from.take();
+    let ids = taken.iter().map(stream_id).collect();
+    add_streams(streams, taken);
+    ids
 }

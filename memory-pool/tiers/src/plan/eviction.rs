@@ -29,13 +29,13 @@ struct Batch {
 }
 
 pub(super) struct Evictor {
-    /// For each tier, the search for room for the next spill into it.
-    searches: Vec<RoomSearch>,
+    /// For each tier, the search for room for the next spill into it, and whether it is under way.
+    searches: Vec<(RoomSearch, bool)>,
 }
 
 impl Evictor {
     pub(super) fn new(tiers: usize) -> Self {
-        let searches = (0..tiers).map(|_| RoomSearch::default()).collect();
+        let searches = (0..tiers).map(|_| Default::default()).collect();
         Self { searches }
     }
 
@@ -187,6 +187,10 @@ impl Evictor {
         let may_discard = !above.was_filled_by_fetch || (batch.is_urgent && above.leaving == 0);
         let tier = &mut state.tiers[index];
         let len = tier.footprint(size);
+        // Searching again would only give back the memory that was taken for a smaller victim.
+        if len >= tier.unplaceable {
+            return Room::Unavailable;
+        }
         let share = batch.goal.min(tier.batch()).max(len);
         if tier.is_last() && tier.unevictable.saturating_add(len) <= tier.limit() {
             // The last tier has no watermarks, so it clears room for the whole batch now.
@@ -214,7 +218,13 @@ impl Evictor {
             spare: 0,
             may_wait: false,
         };
-        match self.searches[index].place(state, jobs, need) {
+        let (search, is_under_way) = &mut self.searches[index];
+        let room = search.place(state, jobs, need);
+        let was_under_way = std::mem::replace(is_under_way, matches!(room, Room::Pending(_)));
+        if was_under_way && matches!(room, Room::Unavailable) {
+            state.tiers[index].unplaceable = len;
+        }
+        match room {
             Room::Pending(demand) if demand > 0 => Room::Pending(demand.max(share)),
             room => room,
         }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use memory_core_handles::internal::stream_id;
 use memory_core_handles::{Allocation, Error, ErrorKind, Operation, Result, Stream};
 
-use super::copy::{BufferCopy, add_streams};
+use super::copy::{BufferCopy, take_streams};
 use crate::space::{Compaction, Growth, GrowthKind, Release};
 use crate::state::{Id, Motion, PendingFree, State};
 
@@ -28,6 +29,8 @@ pub(crate) enum Work {
     Compact {
         tier: usize,
         plan: Compaction,
+        /// For each move, those of the job's streams that came from its buffer.
+        stream_ids: Vec<Vec<usize>>,
     },
     /// Nothing but the wait for the job's streams.
     Free(Vec<(usize, Range<usize>)>),
@@ -70,12 +73,19 @@ impl Job {
 
     pub(super) fn compact(state: &mut State, tier: usize, plan: Compaction) -> Self {
         let (of, mut streams) = (&mut state.tiers[tier], Vec::new());
+        let mut stream_ids = Vec::new();
         of.is_compacting = true;
         for step in &plan.moves {
             state.entries[of.owner(step.slot)].motion = Motion::Relocating;
-            add_streams(&mut streams, of.replicas[step.slot].streams.take());
+            let set = &mut of.replicas[step.slot].streams;
+            stream_ids.push(take_streams(&mut streams, set));
         }
-        Self::new(Work::Compact { tier, plan }, streams)
+        let work = Work::Compact {
+            tier,
+            plan,
+            stream_ids,
+        };
+        Self::new(work, streams)
     }
 
     /// Whether it waits for no disk, device or other holder of memory.
@@ -94,7 +104,9 @@ impl Job {
         let failure = outcome.err();
         match work {
             Work::Copy { copies, is_spill } => {
-                restore_streams(state, copies.iter().map(|copy| copy.id), streams);
+                for copy in &copies {
+                    restore_streams(state, copy.id, &copy.stream_ids, &streams);
+                }
                 (copies.into_iter())
                     .for_each(|copy| copy.finish(state, failure.as_ref(), is_spill));
             }
@@ -110,7 +122,16 @@ impl Job {
                 tier.released = tier.released.wrapping_add(release.bytes);
                 release.finish(&mut tier.map);
             }
-            Work::Compact { tier, plan } => finish_compaction(state, tier, plan, streams, failure),
+            Work::Compact {
+                tier,
+                plan,
+                stream_ids,
+            } => {
+                for (step, ids) in plan.moves.iter().zip(&stream_ids) {
+                    restore_streams(state, state.tiers[tier].owner(step.slot), ids, &streams);
+                }
+                finish_compaction(state, tier, plan, failure);
+            }
             Work::Free(ranges) => {
                 for (tier, range) in ranges {
                     state.tiers[tier].leaving -= range.len();
@@ -129,11 +150,14 @@ impl Job {
     }
 }
 
-fn restore_streams(state: &State, ids: impl Iterator<Item = Id>, streams: Vec<Stream>) {
-    for at in ids.filter_map(|id| state.entries[id].primary) {
-        let set = &state.tiers[at.tier()].replicas[at.slot()].streams;
-        streams.iter().for_each(|stream| set.insert(stream));
-    }
+/// Gives a buffer back only its own streams, since one that is broken makes it unusable.
+fn restore_streams(state: &State, id: Id, own: &[usize], streams: &[Stream]) {
+    let at = state.entries[id]
+        .primary
+        .expect("a job's buffer has a place");
+    let set = &state.tiers[at.tier()].replicas[at.slot()].streams;
+    let own = streams.iter().filter(|it| own.contains(&stream_id(it)));
+    own.for_each(|stream| set.insert(stream));
 }
 
 fn finish_growth(
@@ -161,17 +185,10 @@ fn finish_growth(
     state.rescan_above(index);
 }
 
-fn finish_compaction(
-    state: &mut State,
-    index: usize,
-    plan: Compaction,
-    streams: Vec<Stream>,
-    failure: Option<Error>,
-) {
+fn finish_compaction(state: &mut State, index: usize, plan: Compaction, failure: Option<Error>) {
     let tier = &state.tiers[index];
     let moved = plan.moves.iter().map(|it| (it.slot, tier.owner(it.slot)));
     let moved: Vec<_> = moved.collect();
-    restore_streams(state, moved.iter().map(|&(_, id)| id), streams);
     let tier = &mut state.tiers[index];
     tier.is_compacting = false;
     for step in plan.moves.iter().filter(|step| step.done == step.len) {

@@ -78,7 +78,10 @@ impl Prefetches {
                         let all = self
                             .bytes
                             .min(tier.limit().saturating_sub(tier.unevictable));
-                        tier.demand = if demand > 0 { demand.max(all) } else { 0 };
+                        // A shrink may have a demand of its own.
+                        if demand > 0 {
+                            tier.demand = demand.max(all);
+                        }
                         return;
                     }
                     Room::Unavailable => {}

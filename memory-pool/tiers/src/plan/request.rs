@@ -39,6 +39,8 @@ pub(crate) struct Request {
     may_wait: bool,
     /// It has pinned its buffers.
     pub(super) is_active: bool,
+    /// The state's count of refusals when it did.
+    refusals: u64,
     /// The buffers that still need room, with the next one last, and their bytes in `tier`.
     missing: Vec<Id>,
     missing_bytes: usize,
@@ -61,6 +63,7 @@ impl Request {
             accepted,
             may_wait,
             is_active: false,
+            refusals: 0,
             missing: Vec::new(),
             missing_bytes: 0,
             tier: accepted.first(),
@@ -147,7 +150,7 @@ impl Request {
             {
                 Some(step @ (Step::Done | Step::Pending(_))) => return step,
                 Some(step) => {
-                    self.deactivate(state);
+                    self.end_attempt(state);
                     return step;
                 }
                 None => {}
@@ -158,7 +161,7 @@ impl Request {
                 self.aim_at(state, tier);
                 continue;
             }
-            self.deactivate(state);
+            self.end_attempt(state);
             if self.retries < RETRIES && state.is_restricted() {
                 self.retries += 1;
                 state.lift_restrictions();
@@ -187,7 +190,7 @@ impl Request {
         } else {
             self.ids.iter().for_each(|&id| state.pin(id));
         }
-        self.is_active = true;
+        (self.is_active, self.refusals) = (true, state.refusals);
         let is_missing = |&&id: &&Id| !state.entries[id].is_bound_for(self.accepted);
         self.missing
             .extend(self.ids.iter().rev().filter(is_missing));
@@ -304,6 +307,17 @@ impl Request {
     pub(super) fn held(&self, id: Id, how: &str) -> Error {
         let detail = format!("the buffer is pinned {how}");
         Error::new(ErrorKind::TimedOut, "pin", detail).with_index(self.index(id))
+    }
+
+    /// Undoes an attempt that got no room. That is a release only to a request which was refused
+    /// meanwhile; otherwise two waiters would make each other try again without end.
+    fn end_attempt(&mut self, state: &mut State) {
+        let releases = state.releases;
+        self.deactivate(state);
+        if self.refusals == state.refusals {
+            state.releases = releases;
+        }
+        state.refusals += 1;
     }
 
     /// Gives up its pins, and any new buffers. Fetches that have begun go on.

@@ -188,8 +188,9 @@ impl Waiters {
                 .as_ref()
                 .filter(|it| it.releases == state.releases);
             let known = known.and_then(|it| it.error.as_ref());
-            let step = match known.filter(|_| waiter.waits_for_holders) {
-                Some(_) => None,
+            let step = match known {
+                Some(_) if waiter.waits_for_holders => None,
+                Some(error) => Some(Step::Blocked(error.clone())),
                 None => Some(waiter.request.make_room(state, jobs)),
             };
             let outcome = match step {

@@ -39,6 +39,8 @@ impl Supply {
 pub(super) struct Extent {
     pub(super) range: Range<usize>,
     pub(super) allocation: Allocation,
+    /// For a dedicated chunk with a buffer, the bytes that count as used.
+    pub(super) used: usize,
 }
 
 pub(crate) struct AddressMap {
@@ -109,14 +111,21 @@ impl AddressMap {
 
     /// Takes `len` bytes of what is held, using up at most `room`. `align` is only a preference.
     pub(crate) fn take(&mut self, len: usize, align: usize, room: usize) -> Option<usize> {
-        let most = room.min(len + len / DEDICATED_WASTE);
+        if len > room {
+            return None;
+        }
+        let most = len + len / DEDICATED_WASTE;
         let mut fitting = self.idle_chunks.range((len, 0)..);
-        if let Some(&(chunk, addr)) = fitting.next().filter(|&&(chunk, _)| chunk <= most) {
-            self.idle_chunks.remove(&(chunk, addr));
-            self.used += chunk;
+        if let Some(&(size, addr)) = fitting.next().filter(|&&(size, _)| size <= most) {
+            self.idle_chunks.remove(&(size, addr));
+            let chunk = self.dedicated.get_mut(&addr);
+            let chunk = chunk.expect("an idle chunk is a dedicated one");
+            // The capacity may end within the chunk's last page.
+            chunk.used = size.min(room);
+            self.used += chunk.used;
             return Some(addr);
         }
-        if len > room || self.is_dedicated(len) {
+        if self.is_dedicated(len) {
             return None;
         }
         let addr = self.best_fit(len, align)?;
@@ -146,7 +155,7 @@ impl AddressMap {
     pub(crate) fn give_back(&mut self, range: Range<usize>) {
         if let Some(chunk) = self.dedicated.get(&range.start) {
             self.idle_chunks.insert((chunk.range.len(), range.start));
-            self.used -= chunk.range.len();
+            self.used -= chunk.used;
         } else {
             self.used -= range.len();
             self.set_free(range);

@@ -133,8 +133,12 @@ impl Growth {
                 GrowthKind::DedicatedChunk => &mut map.dedicated,
                 _ => &mut map.extents,
             };
-            let range = range.clone();
-            extents.insert(range.start, Extent { range, allocation });
+            let extent = Extent {
+                range: range.clone(),
+                allocation,
+                used: 0,
+            };
+            extents.insert(range.start, extent);
         }
         let bounds = map.bounds(range.start);
         match self.kind {

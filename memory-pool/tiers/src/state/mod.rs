@@ -40,6 +40,8 @@ pub(crate) struct State {
     pub(crate) failures: HashMap<Id, Error>,
     /// Counts the events after which a request that got no room might get some.
     pub(crate) releases: u64,
+    /// Counts the attempts that got no room.
+    pub(crate) refusals: u64,
     /// A lock has ended on a buffer for which a request is waiting.
     pub(crate) has_unlocked: bool,
     /// Something has happened that may call for new decisions.
@@ -58,6 +60,7 @@ impl State {
             stuck_frees: Vec::new(),
             failures: HashMap::new(),
             releases: 0,
+            refusals: 0,
             has_unlocked: false,
             changed: false,
         }
@@ -129,6 +132,7 @@ impl State {
             return;
         };
         let tier = &mut self.tiers[replica.tier()];
+        tier.unplaceable = usize::MAX;
         if entry.size > 0 && !(entry.kept && tier.is_last()) {
             let len = tier.footprint(entry.size);
             tier.victims.add_candidate(replica.slot(), len);
@@ -166,9 +170,9 @@ impl State {
 
     pub(crate) fn set_backup(&mut self, id: Id, replica: ReplicaId) {
         self.entries[id].backup = Some(replica);
-        self.tiers[replica.tier()]
-            .victims
-            .add_duplicate(replica.slot());
+        let tier = &mut self.tiers[replica.tier()];
+        tier.victims.add_duplicate(replica.slot());
+        tier.unplaceable = usize::MAX;
         self.rescan_above(replica.tier());
     }
 
@@ -214,6 +218,7 @@ impl State {
         if !range.is_empty() {
             self.tiers[tier].map.give_back(range);
         }
+        self.tiers[tier].unplaceable = usize::MAX;
         self.rescan_above(tier);
         self.releases += 1;
     }

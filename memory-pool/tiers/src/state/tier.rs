@@ -76,6 +76,8 @@ pub(crate) struct Tier {
     pub(crate) compaction_credit: usize,
     /// Where a run without pins was last found.
     pub(crate) unpinned_hint: usize,
+    /// A search that took jobs found no room for a spill of this length, and none has come since.
+    pub(crate) unplaceable: usize,
     /// Whether it has passed the high watermark and not yet reached the low one.
     draining: bool,
     /// `None` in the last tier, which has nowhere to spill.
@@ -123,6 +125,7 @@ impl Tier {
             was_filled_by_fetch: false,
             compaction_credit: 0,
             unpinned_hint: 0,
+            unplaceable: usize::MAX,
             draining: false,
             watermarks,
             temporary_limit: usize::MAX,
@@ -235,6 +238,7 @@ impl Tier {
     pub(super) fn lift_restrictions(&mut self) {
         (self.temporary_limit, self.refused) = (usize::MAX, 0);
         (self.closed, self.last_error) = (false, None);
+        self.unplaceable = usize::MAX;
         self.victims.rescan_blocked();
     }
 
