@@ -12,8 +12,9 @@ pub(super) fn read(root: &Path) -> MemoryResource {
     let mut host = HostCapacity::read(root);
     if let Some((total, available)) = allowed_nodes(root) {
         host.limited_by_cgroup |= host.total.is_none_or(|whole| total < whole);
-        host.total = Some(total.min(host.total.unwrap_or(u64::MAX)));
-        host.available = Some(host.cap_available(available));
+        let total = total.min(host.total.unwrap_or(u64::MAX));
+        host.available = Some(host.cap_available(available).min(total));
+        host.total = Some(total);
     }
     let capacity = Capacity {
         total: host.total,

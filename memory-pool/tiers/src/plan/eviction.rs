@@ -31,12 +31,15 @@ struct Batch {
 pub(super) struct Evictor {
     /// For each tier, the search for room for the next spill into it.
     searches: Vec<RoomSearch>,
+    /// For each tier, the slot of the victim that is waiting for such a search.
+    waiting: Vec<Option<usize>>,
 }
 
 impl Evictor {
     pub(super) fn new(tiers: usize) -> Self {
         let searches = (0..tiers).map(|_| RoomSearch::default()).collect();
-        Self { searches }
+        let waiting = vec![None; tiers];
+        Self { searches, waiting }
     }
 
     /// Evicts from every tier that should shrink. Each may add to the demand on those below it.
@@ -78,10 +81,13 @@ impl Evictor {
                 }
             }
             let blocked = tier.victims.next_blocked();
-            let first_look = blocked.filter(|_| !oldest_has_no_room && displaced.is_none());
-            let chosen = displaced
-                .or(first_look)
-                .or_else(|| tier.victims.next_chosen());
+            // The victim for which room is being made below is not passed by one that has none.
+            let begun = self.waiting[index]
+                .take()
+                .filter(|&it| tier.victims.is_victim(it));
+            let first = displaced.or(begun);
+            let first_look = blocked.filter(|_| !oldest_has_no_room && first.is_none());
+            let chosen = first.or(first_look).or_else(|| tier.victims.next_chosen());
             let Some(slot) = chosen.or_else(|| {
                 let more_to_come = want_victims(tier, batch.goal);
                 blocked.filter(|_| batch.is_urgent && !more_to_come)
@@ -101,6 +107,7 @@ impl Evictor {
                     taken += state.entries[id].size;
                 }
                 Action::Wait => {
+                    self.waiting[index] = Some(slot);
                     // A spill never waits long for a tier to grow, so the batch is not cut short.
                     let below = &state.tiers[index + 1..];
                     stays_open = below

@@ -92,6 +92,9 @@ impl Job {
     pub(super) fn finish(self, state: &mut State, outcome: Result<()>) {
         let Self { work, streams, .. } = self;
         let failure = outcome.err();
+        // Growing and compacting free no buffer, so they help nobody who is waiting for holders.
+        state.releases += u64::from(matches!(work, Work::Copy { .. }));
+        state.changed = true;
         match work {
             Work::Copy { copies, is_spill } => {
                 restore_streams(state, copies.iter().map(|copy| copy.id), streams);
@@ -125,7 +128,6 @@ impl Job {
                 }
             }
         }
-        state.note_release();
     }
 }
 

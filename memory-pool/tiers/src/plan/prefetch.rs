@@ -67,18 +67,17 @@ impl Prefetches {
                     spare: 0,
                     may_wait: true,
                 };
-                let room = match state.tiers[tier].is_reserved {
-                    true => Room::Pending(state.tiers[tier].demand),
-                    false => self.search.place(state, jobs, need),
-                };
-                match room {
+                match self.search.place(state, jobs, need) {
                     Room::At(addr) => jobs.fetch(state, id, Place { tier, addr }),
                     Room::Pending(demand) => {
                         let tier = &mut state.tiers[tier];
                         let all = self
                             .bytes
                             .min(tier.limit().saturating_sub(tier.unevictable));
-                        tier.demand = if demand > 0 { demand.max(all) } else { 0 };
+                        if demand > 0 || tier.demand > 0 {
+                            tier.demand = tier.demand.max(demand).max(all);
+                        }
+                        tier.is_reserved = true;
                         return;
                     }
                     Room::Unavailable => {}

@@ -50,6 +50,9 @@ impl RoomSearch {
         let len = tier.footprint(need.size);
         if len == 0 {
             return Room::At(tier.layout.alignment);
+        } else if tier.is_reserved {
+            // Two searches at once could each give back what the other has just got.
+            return Room::Pending(0);
         }
         let keeps_spare = need.spare > 0 && (tier.may_free_room() || tier.victims.has_blocked());
         let spare = need.spare.min(tier.limit().saturating_sub(need.total));

@@ -6,7 +6,9 @@ use std::time::Instant;
 use memory_core_handles::Error;
 use memory_core_handles::internal::wait::{Passing, SHORT_HOLD};
 
-use super::request::Request;
+use super::jobs::JobQueue;
+use super::request::{Request, Step};
+use crate::state::State;
 
 /// The number of a waiter.
 pub(crate) type Ticket = usize;
@@ -58,6 +60,24 @@ impl Waiter {
         }
     }
 
+    /// Tries again to get room, unless nothing has happened that could help.
+    pub(super) fn make_room(&mut self, state: &mut State, jobs: &mut JobQueue) -> Step {
+        let (releases, was_active) = (state.releases, self.request.is_active);
+        let current = self.obstacle.as_ref().filter(|it| it.releases == releases);
+        if let Some(error) = current.and_then(|it| it.error.clone()) {
+            return Step::Blocked(error);
+        }
+        let step = self.request.make_room(state, jobs);
+        match (&step, &mut self.obstacle) {
+            // It gave back only what it had just taken. Two such waiters must not wake each other.
+            (Step::Blocked(_), _) if !was_active => state.releases = releases,
+            // It has to be called again when its jobs end, though they release nothing.
+            (Step::Pending(_), Some(obstacle)) => obstacle.releases = releases.wrapping_sub(1),
+            _ => {}
+        }
+        step
+    }
+
     /// Until when, at least, the holds of an earlier waiter keep it back, if they do.
     pub(super) fn held_until(&mut self, holds: Holds, now: Instant) -> Option<Instant> {
         if self.waits_for_holders {
@@ -82,8 +102,12 @@ impl Waiter {
         if !self.waits_for_holders && grace.is_none_or(|end| end <= now) {
             return Err(error);
         }
-        let mut passing = (self.obstacle.take()).map_or(Passing::new(now), |it| it.passing);
-        passing.note_release(now);
+        let before = self.obstacle.take();
+        let has_retried = before.as_ref().is_some_and(|it| it.releases != releases);
+        let mut passing = before.map_or(Passing::new(now), |it| it.passing);
+        if has_retried {
+            passing.note_release(now);
+        }
         self.obstacle = Some(Obstacle {
             error: Some(error),
             releases,

@@ -183,45 +183,36 @@ impl Waiters {
                 }
                 continue;
             }
-            let known = waiter
-                .obstacle
-                .as_ref()
-                .filter(|it| it.releases == state.releases);
-            let known = known.and_then(|it| it.error.as_ref());
-            let step = match known.filter(|_| waiter.waits_for_holders) {
-                Some(_) => None,
-                None => Some(waiter.request.make_room(state, jobs)),
-            };
-            let outcome = match step {
-                Some(Step::Pending(demand)) => {
+            let error = match waiter.make_room(state, jobs) {
+                Step::Pending(demand) => {
                     // One that has passed others stays in front, since it holds pins now.
                     self.lines[tier].tickets.remove(position);
                     self.lines[tier].tickets.push_front(ticket);
                     self.note_demand(state, tier, demand);
                     break;
                 }
-                Some(Step::Done) => Ok(None),
-                Some(Step::Failed(error)) => Err(error),
-                Some(Step::Blocked(error)) => waiter
-                    .block(error, state.releases, Instant::now())
-                    .map(Some),
-                None => Ok(Some(None)),
-            };
-            if let Ok(Some(until)) = outcome {
-                let now = Instant::now();
-                holds = holds.or_else(|| Some((waiter.holds(now), now)));
-                self.set_alarm(until);
-                position += 1;
-                continue;
-            }
-            self.leave_line(ticket);
-            match outcome {
-                Err(error) => self.fail(state, ticket, error),
-                Ok(_) => {
-                    self.all[ticket].phase = Phase::Copying;
+                Step::Done => {
+                    waiter.phase = Phase::Copying;
                     self.copying.push(ticket);
+                    self.leave_line(ticket);
+                    continue;
                 }
-            }
+                Step::Failed(error) => error,
+                Step::Blocked(error) => {
+                    let now = Instant::now();
+                    match waiter.block(error, state.releases, now) {
+                        Ok(until) => {
+                            holds = holds.or_else(|| Some((waiter.holds(now), now)));
+                            self.set_alarm(until);
+                            position += 1;
+                            continue;
+                        }
+                        Err(error) => error,
+                    }
+                }
+            };
+            self.leave_line(ticket);
+            self.fail(state, ticket, error);
         }
         let line = &mut self.lines[tier];
         line.is_closed = (line.tickets.front()).is_some_and(|&it| self.all[it].obstacle.is_some());

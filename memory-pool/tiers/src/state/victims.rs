@@ -110,6 +110,10 @@ impl Victims {
         self.is(slot, Standing::Duplicate)
     }
 
+    pub(crate) fn is_victim(&self, slot: usize) -> bool {
+        self.is(slot, Standing::Victim) || self.is(slot, Standing::Blocked)
+    }
+
     pub(crate) fn is_ineligible(&self, slot: usize) -> bool {
         self.is(slot, Standing::Ineligible)
     }
