@@ -250,4 +250,6 @@ fn the_host_is_only_the_nodes_that_a_cpuset_allows() {
     assert_eq!(host_with("0"), (Some(64 * GIB), Some(60 * GIB)));
     assert_eq!(host_with("1-2"), (Some(64 * GIB), Some(50 * GIB)));
     assert_eq!(host_with("0-1"), (Some(128 * GIB), Some(121 * GIB)));
+    tree.put("proc/meminfo", "MemTotal: 1048576 kB");
+    assert_eq!(host_with("0"), (Some(GIB), Some(GIB)));
 }
