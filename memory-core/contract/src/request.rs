@@ -1,5 +1,8 @@
 //! What a caller asks of a backend.
 
+use std::time::Duration;
+
+use crate::internal::TimeLimit;
 use crate::{Deadline, Error, Label, Result, Stream};
 
 /// How firmly a property, such as a node, huge pages or direct I/O, is asked for.
@@ -34,6 +37,8 @@ pub struct Request<'a> {
     align: usize,
     stream: Option<&'a Stream>,
     deadline: Option<Deadline>,
+    /// The deadline came from this duration, and is set anew when a call starts.
+    wait: Option<Duration>,
     label: Label,
     zeroed: bool,
     populated: bool,
@@ -50,6 +55,7 @@ impl<'a> Request<'a> {
             align: 1,
             stream: None,
             deadline: None,
+            wait: None,
             label: Label::NONE,
             zeroed: false,
             populated: false,
@@ -102,10 +108,24 @@ impl<'a> Request<'a> {
     }
 
     /// Waits until `deadline` for other holders to free memory. With no deadline a request fails
-    /// as soon as everything idle has been reclaimed.
+    /// as soon as everything idle has been reclaimed. A `Duration` counts from the start of each
+    /// call, so the request can be kept and used again.
     #[inline]
     pub fn with_deadline(mut self, deadline: impl Into<Deadline>) -> Self {
-        self.deadline = Some(deadline.into());
+        (self.deadline, self.wait) = match TimeLimit::of(deadline) {
+            TimeLimit::Until(deadline) => (Some(deadline), None),
+            TimeLimit::For(wait) => (Some(wait.into()), Some(wait)),
+        };
+        self
+    }
+
+    /// Fixes the deadline, for a call that starts now.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn started(mut self) -> Self {
+        if let Some(wait) = self.wait.take() {
+            self.deadline = Some(wait.into());
+        }
         self
     }
 

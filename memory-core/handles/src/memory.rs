@@ -64,6 +64,7 @@ impl<B: Backend + ?Sized> Memory<B> {
     /// Allocates as `request` says. A request for zero bytes does not reach the backend.
     #[inline(always)]
     pub fn alloc_with(&self, request: Request<'_>) -> Result<Block> {
+        let request = request.started();
         request.check()?;
         let allocation = if request.size() == 0 {
             Allocation::new(

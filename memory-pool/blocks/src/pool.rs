@@ -133,6 +133,7 @@ impl TensorBlockPool {
     /// Allocates as many blocks as hold `request.size()` bytes, or none. The request's label is
     /// their owner, and its stream, deadline and zeroing mean what they do for any memory.
     pub fn alloc_with(&self, request: Request<'_>) -> Result<Vec<PoolBlock>> {
+        let request = request.started();
         request.check()?;
         let alignment = self.shared.backing.memory.info().alignment();
         if request.align() > alignment {

@@ -7,7 +7,7 @@ use std::{fs, thread};
 use memory_core::prelude::*;
 use memory_host::HostBackend;
 use memory_pool::Retention::{Discardable, Kept};
-use memory_pool::{PinOptions, Tiers};
+use memory_pool::{PinOptions, Pool, Tiers};
 
 use crate::contents::{assert_holds, assert_intact, units};
 use crate::device::{Device, Late};
@@ -198,16 +198,25 @@ fn an_error_about_a_set_says_which_buffer() {
 #[test]
 fn a_duration_counts_from_each_call_and_a_fixed_time_does_not() {
     let tiers = host_and_disk(1, 1);
-    let pin = tiers.alloc(UNIT).unwrap();
+    let pool = Memory::new(
+        Pool::builder(HostBackend::new())
+            .limit(UNIT)
+            .build()
+            .unwrap(),
+    );
+    let (pin, _block) = (tiers.alloc(UNIT).unwrap(), pool.alloc(UNIT).unwrap());
     let wait = Duration::from_millis(30);
-    let kept = PinOptions::new().with_deadline(wait);
-    let fixed = PinOptions::new().with_deadline(Deadline::from(wait));
+    let options = PinOptions::new().with_deadline(wait);
+    let request = Request::new(UNIT).with_deadline(wait);
+    let fixed = Deadline::from(wait);
+    let fixed_request = Request::new(UNIT).with_deadline(fixed);
     for _ in 0..2 {
         let start = Instant::now();
-        pin.buffer().read_with(kept).unwrap_err();
-        assert!(start.elapsed() >= wait * 9 / 10);
+        pin.buffer().read_with(options).unwrap_err();
+        pool.alloc_with(request).unwrap_err();
+        assert!(start.elapsed() >= wait * 19 / 10);
     }
-    assert!(format!("{fixed:?}").contains("Until"));
+    assert_eq!(fixed_request.started().deadline(), Some(fixed));
 }
 
 #[test]

@@ -3,7 +3,9 @@
 //! It runs for two seconds, or for `MEMORY_STRESS_SECONDS`, and prints its counts.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Mutex;
+use std::task::{Context, Waker};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -64,7 +66,7 @@ impl Arena {
             0 => how.with_deadline(Duration::from_micros(draws.below(5000) as u64)),
             _ => how,
         };
-        match draws.below(10) {
+        match draws.below(12) {
             0..3 => self.replace_block(slot, seed, size),
             3..5 => {
                 let kept = draws.below(3) == 0;
@@ -76,6 +78,12 @@ impl Arena {
                 Ok("tiered buffers allocated")
             }
             5..7 => self.rewrite(slot, seed, how),
+            10 => {
+                let sizes = [size, draws.size(4 * KIB, 256 * KIB)];
+                let pins = self.tiers.alloc_all(sizes, Discardable, how)?;
+                assert!(pins.iter().map(|pin| pin.size()).eq(sizes));
+                Ok("sets allocated")
+            }
             action => {
                 let handle = |_| {
                     let stored = self.buffers[draws.below(SLOTS)].lock().unwrap();
@@ -84,6 +92,14 @@ impl Arena {
                 let set: Vec<_> = (0..3).filter_map(handle).collect();
                 if action == 7 {
                     return self.tiers.prefetch(&set, how).map(|_| "prefetches");
+                }
+                if action == 11 {
+                    let mut pinning = pin!(self.tiers.write_all_async(set.first(), how));
+                    let _ = pinning
+                        .as_mut()
+                        .poll(&mut Context::from_waker(Waker::noop()));
+                    thread::yield_now();
+                    return Ok("futures dropped");
                 }
                 for pin in self.tiers.read_all(&set, how)? {
                     seed_of(&insist(|| read(&pin)));

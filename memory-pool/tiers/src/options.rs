@@ -1,9 +1,7 @@
 //! What a caller asks of an allocation or a pin.
 
-use std::any::TypeId;
-use std::time::Duration;
-
 use memory_core_handles::Deadline;
+use memory_core_handles::internal::TimeLimit;
 
 /// The most tiers in one stack: one for each bit of a [`TierSet`].
 pub(super) const MAX_TIERS: usize = u8::BITS as usize;
@@ -26,24 +24,6 @@ pub struct PinOptions {
     /// `None` if a tier was named that no stack can have.
     pub(super) tiers: Option<TierSet>,
     limit: Option<TimeLimit>,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum TimeLimit {
-    Until(Deadline),
-    /// Counted from the start of each call.
-    For(Duration),
-}
-
-impl TimeLimit {
-    /// A `Duration` has become a fixed time once it is converted, so only its type tells it apart.
-    fn of<T: Into<Deadline>>(limit: T) -> Self {
-        let deadline = limit.into();
-        match deadline.remaining() {
-            Some(wait) if typeid::of::<T>() == TypeId::of::<Duration>() => Self::For(wait),
-            _ => Self::Until(deadline),
-        }
-    }
 }
 
 impl PinOptions {
@@ -79,10 +59,7 @@ impl PinOptions {
 
     /// The deadline of a call that starts now.
     pub(super) fn deadline(&self) -> Option<Deadline> {
-        self.limit.map(|limit| match limit {
-            TimeLimit::Until(deadline) => deadline,
-            TimeLimit::For(wait) => wait.into(),
-        })
+        self.limit.map(TimeLimit::start)
     }
 }
 

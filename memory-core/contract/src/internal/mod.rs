@@ -13,6 +13,7 @@ mod per_thread;
 mod sharded_arc;
 mod stealable;
 mod stream_waits;
+mod time_limit;
 
 pub use backoff::Backoff;
 pub use byte_size::ByteSize;
@@ -23,6 +24,7 @@ pub use per_thread::PerThread;
 pub use sharded_arc::{ShardedArc, ShardedRef};
 pub use stealable::{Closed, Gate, StealableCell};
 pub use stream_waits::{follow_all, join_streams, wait_for_streams};
+pub use time_limit::TimeLimit;
 
 pub use crate::allocation::{granted_from_bits, granted_to_bits};
 pub use crate::error::check_range;

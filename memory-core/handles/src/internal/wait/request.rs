@@ -15,7 +15,7 @@ impl OwnedRequest {
             .with_align(from.align())
             .with_label(from.label())
             .with_step(from.step())
-            .with_deadline(from.deadline().unwrap_or(Deadline::NEVER));
+            .with_deadline(from.started().deadline().unwrap_or(Deadline::NEVER));
         if from.is_zeroed() {
             request = request.zeroed();
         }
