@@ -95,6 +95,11 @@ unsafe impl<B: Backend> Backend for NixlBackend<B> {
         }
     }
 
+    /// Peers know the registered range, so it cannot change.
+    unsafe fn resize(&self, _: Allocation, _: &Request<'_>, _: &[Stream]) -> Option<Allocation> {
+        None
+    }
+
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         None
     }

@@ -143,6 +143,32 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Changes the size to `len` bytes, rounded up to whole pages, and returns whether it could.
+    /// To grow, the kernel may move the pages to any address, and gives the new ones their policy.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses the mapping, and its old address is not used again after a success.
+    pub(crate) unsafe fn resize(&mut self, len: usize) -> bool {
+        let (page_type, old_len) = (self.extent.page_type(), self.extent.size());
+        let len = len.next_multiple_of(page_size_of(page_type));
+        if len == old_len {
+            return true;
+        } else if self.extent.is_reserved_huge() {
+            return false;
+        }
+        let old = self.extent.as_ptr().cast();
+        // SAFETY: the range is this mapping, which the caller lets move. A failure changes nothing.
+        let new = unsafe { libc::mremap(old, old_len, len, libc::MREMAP_MAYMOVE) };
+        if new == libc::MAP_FAILED {
+            return false;
+        }
+        MAPPED_BYTES.fetch_add(len, Relaxed);
+        MAPPED_BYTES.fetch_sub(old_len, Relaxed);
+        self.extent = Extent::new(new.expose_provenance(), len, page_type);
+        true
+    }
+
     /// The pages.
     pub fn extent(&self) -> Extent {
         self.extent

@@ -244,6 +244,33 @@ unsafe impl<P: Placer> Backend for MmapBackend<P> {
         unsafe { free_allocation(allocation) }
     }
 
+    unsafe fn resize(
+        &self,
+        allocation: Allocation,
+        request: &Request<'_>,
+        _: &[Stream],
+    ) -> Option<Allocation> {
+        let mapping = ptr::with_exposed_provenance_mut::<Mapping>(allocation.token() as usize);
+        // SAFETY: the token is the box that `into_allocation` leaked, and the caller owns it.
+        let mapping = unsafe { &mut *mapping };
+        let mut granted = allocation.granted();
+        if request.size() > mapping.len() {
+            // Once the pages have moved there is no way back, so nothing may be left that can fail.
+            let is_plain = matches!(self.page_type, PageType::Default | PageType::Small)
+                && !(self.populate || request.is_populated() || self.lock.is_some())
+                && !self.placer.must_verify()
+                && request.align() <= crate::page_size();
+            is_plain.then_some(())?;
+            granted = granted.with_node(None);
+        }
+        // Shares of nodes are shares of the size.
+        self.placer.is_uniform().then_some(())?;
+        // SAFETY: nothing uses the allocation, and the caller replaces it with the result.
+        unsafe { mapping.resize(request.size()) }.then_some(())?;
+        let resized = Allocation::new(mapping.extent().addr(), request);
+        Some(resized.with_token(allocation.token()).with_granted(granted))
+    }
+
     fn transfer(&self) -> Option<&dyn Transfer> {
         Some(&CpuTransfer)
     }

@@ -41,7 +41,7 @@ pub use memory_pool_interop::HostAllocator;
 #[doc(inline)]
 pub use memory_pool_interop::into_bytes;
 #[doc(inline)]
-pub use memory_pool_interop::{DlpackTensor, ForeignMemory, ForeignMemoryMut};
+pub use memory_pool_interop::{AddressAllocator, DlpackTensor, ForeignMemory, ForeignMemoryMut};
 #[doc(inline)]
 pub use memory_pool_staging::{Copier, gather, scatter, start_gather, start_scatter};
 #[doc(inline)]

@@ -96,6 +96,30 @@ pub(super) fn zeroing(memory: &Memory) -> Result<Verdict> {
     Ok(Verdict::Passed)
 }
 
+pub(super) fn resizing(memory: &Memory) -> Result<Verdict> {
+    let label = Label::new("conformance");
+    let mut block = place(memory, Request::new(300_001).with_label(label), &[])?;
+    let mut neighbours = Vec::new();
+    for (seed, size) in [1 << 20, 70_000, 200_000, 4097, 4100, 1, 65_537].into_iter().enumerate() {
+        let mut bytes = pattern(seed, block.size());
+        block.write_at(0, &bytes)?;
+        block.resize_with(Request::new(size).zeroed())?;
+        require(block.size() == size && block.label() == label, || {
+            format!("{block:?} was to have {size} bytes and keep its label")
+        })?;
+        // Whatever was cut off can be handed out again, and nothing else can.
+        neighbours.push(block);
+        let mut neighbour = place(memory, Request::new(100_000), &neighbours)?;
+        neighbour.fill_bytes(0xEE)?;
+        block = std::mem::replace(&mut neighbours[seed], neighbour);
+        bytes.resize(size, 0);
+        expect(&block, &bytes)?;
+    }
+    let untouched = vec![0xEE; 100_000];
+    (neighbours.iter()).try_for_each(|neighbour| expect(neighbour, &untouched))?;
+    Ok(Verdict::Passed)
+}
+
 pub(super) fn threads(memory: &Memory) -> Result<Verdict> {
     let work = |worker: usize| -> Result<Block> {
         (0..8)

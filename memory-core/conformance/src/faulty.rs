@@ -72,9 +72,17 @@ impl Faults {
         self.held_bytes() == 0 && self.0.reservations.load(SeqCst) == 0
     }
 
+    fn fails(&self, call: u64) -> bool {
+        call == self.0.next.load(SeqCst) || call.is_multiple_of(self.0.period.load(SeqCst))
+    }
+
+    fn is_due(&self) -> bool {
+        self.fails(self.0.calls.load(SeqCst) + 1)
+    }
+
     fn call(&self, kind: ErrorKind, operation: &'static str) -> Result<()> {
         let call = self.0.calls.fetch_add(1, SeqCst) + 1;
-        if call == self.0.next.load(SeqCst) || call.is_multiple_of(self.0.period.load(SeqCst)) {
+        if self.fails(call) {
             self.0.injected.fetch_add(1, SeqCst);
             return Err(Error::new(kind, operation, "injected fault"));
         }
@@ -135,6 +143,24 @@ unsafe impl<B: Backend> Backend for Faulty<B> {
         self.faults.0.held.fetch_sub(allocation.size(), SeqCst);
         // SAFETY: the caller's duties are the same.
         unsafe { self.upstream.release(allocation, streams) }
+    }
+
+    unsafe fn resize(
+        &self,
+        allocation: Allocation,
+        request: &Request<'_>,
+        streams: &[Stream],
+    ) -> Option<Allocation> {
+        // The fault is left for the allocation that follows, which can report it.
+        if self.faults.is_due() {
+            return None;
+        }
+        // SAFETY: the caller's duties are the same.
+        let resized = unsafe { self.upstream.resize(allocation, request, streams) }?;
+        self.faults.0.calls.fetch_add(1, SeqCst);
+        self.faults.0.held.fetch_add(resized.size(), SeqCst);
+        self.faults.0.held.fetch_sub(allocation.size(), SeqCst);
+        Some(resized)
     }
 
     fn transfer(&self) -> Option<&dyn Transfer> {

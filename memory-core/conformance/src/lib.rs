@@ -39,12 +39,13 @@ impl Report {
 type Check = fn(&Memory) -> Result<Verdict>;
 
 /// Addresses are checked before any byte is written, so that a broken backend does little harm.
-const CHECKS: [(&str, Check); 11] = [
+const CHECKS: [(&str, Check); 12] = [
     ("placement", allocations::placement),
     ("large alignment", allocations::large_alignment),
     ("impossible requests", allocations::impossible_requests),
     ("contents", allocations::contents),
     ("zeroing", allocations::zeroing),
+    ("resizing", allocations::resizing),
     ("threads", allocations::threads),
     ("partial writes", capabilities::partial_writes),
     ("batches", capabilities::batches),

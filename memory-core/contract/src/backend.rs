@@ -22,7 +22,8 @@ use crate::{
 /// - [`info`](Self::info) is true, and neither it nor the set of capabilities ever changes.
 /// - An allocation has the request's size, is aligned to both the request and
 ///   [`BackendInfo::alignment`], and overlaps no other live allocation.
-/// - It stays valid, at the same address, until it is released, even if the backend is moved.
+/// - It stays valid, at the same address, until it is released or resized, even if the backend
+///   is moved.
 /// - Its bytes are initialised, though unspecified, and zero if it is marked as zeroed.
 /// - Nothing else is using it, except earlier work on the request's stream.
 /// - Memory with [`Access::Opaque`](crate::Access::Opaque) comes with a [`Transfer`], and its
@@ -48,6 +49,26 @@ pub unsafe trait Backend: Debug + Send + Sync + 'static {
     /// Nothing uses it any more except work already queued on `streams`, which is empty unless
     /// the backend offers [`ordering`](Self::ordering).
     unsafe fn release(&self, allocation: Allocation, streams: &[Stream]);
+
+    /// Gives an allocation the request's size without copying it, if it can. By default it cannot.
+    ///
+    /// The result replaces `allocation`, as if `request` had been allocated, and starts with the
+    /// same bytes. Its address may differ only if `streams` is empty. Bytes that are cut off are
+    /// released behind `streams`. After `None`, or a panic in a [`Reclaim`], nothing has changed.
+    ///
+    /// # Safety
+    ///
+    /// The request is as for [`allocate`](Self::allocate) and has the allocation's label, and the
+    /// address has the request's alignment. The allocation and `streams` are as for
+    /// [`release`](Self::release), except that the bytes which are kept need not be initialised.
+    unsafe fn resize(
+        &self,
+        _allocation: Allocation,
+        _request: &Request<'_>,
+        _streams: &[Stream],
+    ) -> Option<Allocation> {
+        None
+    }
 
     /// Moves bytes in and out. Memory that the CPU can address needs none.
     fn transfer(&self) -> Option<&dyn Transfer> {

@@ -1,24 +1,26 @@
 //! Host-addressable memory as an `allocator-api2` allocator.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
-use std::{fmt, mem};
+use std::sync::Arc;
+use std::{fmt, ptr};
 
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
-use memory_core_handles::internal::{ForkStamp, lock};
 use memory_core_handles::{
     Access, Backend, Block, Error, ErrorKind, Memory, MemoryDescriptor, RegionMut, Request, Result,
 };
 
-const SHARD_BITS: u32 = 4;
+use crate::address_map::AddressMap;
 
 /// Puts the collections of `allocator-api2` and `hashbrown` in any memory that gives slices: a
 /// NUMA node, huge pages, pinned memory, or a pool or a budget on those. Clones are one allocator.
 ///
 /// A collection may leave bytes uninitialised, which no backend may be handed, so memory is
 /// cleared when it is freed. Put a pool beneath it for small or frequent allocations.
+///
+/// A collection grows and shrinks without a copy where the backend can
+/// [resize](Block::resize_with) its memory, and shrinking needs no room. A forked child can only
+/// drop the collections that it inherits.
 ///
 /// ```
 /// use allocator_api2::vec::Vec;
@@ -36,34 +38,35 @@ pub struct HostAllocator(Arc<Allocations>);
 struct Allocations {
     memory: Memory,
     /// By address, which is all that a collection gives back.
-    shards: [Shard; 1 << SHARD_BITS],
+    blocks: AddressMap<ClearOnDrop>,
 }
 
-#[derive(Default)]
-#[repr(align(128))]
-struct Shard(Mutex<HashMap<usize, ClearOnDrop>>);
-
 /// A block in which anything may have been stored.
-struct ClearOnDrop {
-    /// `None` only while it is being dropped.
-    block: Option<Block>,
-    fork_stamp: ForkStamp,
+struct ClearOnDrop(Block);
+
+impl ClearOnDrop {
+    fn clear_from(&mut self, offset: usize) {
+        let span = self.0.span_mut().clamp(offset, usize::MAX);
+        // SAFETY: the block is directly addressable and was never on a stream. Its collection has
+        // given these bytes up, or has lost them with the last clone of the allocator.
+        unsafe { span.as_ptr().write_bytes(0, span.size()) }
+    }
 }
 
 impl Drop for ClearOnDrop {
     fn drop(&mut self) {
-        let Some(mut block) = self.block.take() else {
-            return;
-        };
-        // In a forked child the pages may be missing, or shared with the parent. So the block
-        // cannot be cleared, and without that it cannot go back.
-        if self.fork_stamp.is_inherited() {
-            return mem::forget(block);
+        self.clear_from(0);
+    }
+}
+
+/// Puts a block that a collection still uses back in the map, even if a `Reclaim` panics.
+struct InUse<'a>(&'a AddressMap<ClearOnDrop>, Option<ClearOnDrop>);
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        if let Some(block) = self.1.take() {
+            self.0.insert(block.0.addr(), block);
         }
-        let span = block.span_mut();
-        // SAFETY: the block is directly addressable, was never on a stream, and its collection has
-        // freed it or has lost it with the last clone of the allocator.
-        unsafe { span.as_ptr().write_bytes(0, span.size()) }
     }
 }
 
@@ -77,59 +80,108 @@ impl HostAllocator {
         }
         Ok(Self(Arc::new(Allocations {
             memory: Memory::new(upstream).erased(),
-            shards: Default::default(),
+            blocks: AddressMap::new(),
         })))
     }
 
-    fn shard(&self, addr: usize) -> &Mutex<HashMap<usize, ClearOnDrop>> {
-        // Fibonacci hashing, since the low bits of an address are mostly alignment.
-        let mixed = (addr as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        &self.0.shards[(mixed >> (u64::BITS - SHARD_BITS)) as usize].0
-    }
-
-    fn allocate_with(
-        &self,
-        layout: Layout,
-        request: Request<'_>,
-    ) -> Result<NonNull<[u8]>, AllocError> {
-        let request = request.with_align(layout.align());
-        let mut block = self.0.memory.alloc_with(request).map_err(|error| {
+    fn allocate_with(&self, request: Request<'_>) -> Result<NonNull<[u8]>, AllocError> {
+        let Allocations { memory, blocks } = &*self.0;
+        let block = blocks.check_process("allocate").and_then(|()| memory.alloc_with(request));
+        let block = block.map_err(|error| {
             tracing::debug!(%error, "a collection was refused memory");
             AllocError
         })?;
-        let first = NonNull::new(block.span_mut().as_ptr()).ok_or(AllocError)?;
-        if layout.size() != 0 {
-            let mut shard = lock(self.shard(block.addr()));
-            shard.try_reserve(1).map_err(|_| AllocError)?;
-            shard.insert(
-                block.addr(),
-                ClearOnDrop {
-                    block: Some(block),
-                    fork_stamp: ForkStamp::now(),
-                },
-            );
+        let addr = block.addr();
+        if request.size() != 0 {
+            blocks.insert(addr, ClearOnDrop(block));
         }
-        Ok(NonNull::slice_from_raw_parts(first, layout.size()))
+        slice_at(addr, request.size())
+    }
+
+    /// The address of the block at `addr` once the backend has resized it, if it could.
+    fn resize_without_copy(&self, addr: usize, new: Layout) -> Option<usize> {
+        let blocks = &self.0.blocks;
+        let mut in_use = InUse(blocks, blocks.remove(addr));
+        let block = in_use.1.as_mut()?;
+        block.clear_from(new.size());
+        (block.0.resize_without_copy(request_for(new))).then(|| block.0.addr())
+    }
+
+    /// # Safety
+    ///
+    /// `first` is a live allocation of this allocator that fits `old`.
+    unsafe fn resize(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        let addr = first.addr().get();
+        let is_aligned = old.size() != 0 && addr.is_multiple_of(new.align());
+        if is_aligned
+            && !self.0.blocks.is_inherited()
+            && let Some(addr) = self.resize_without_copy(addr, new)
+        {
+            return slice_at(addr, new.size());
+        }
+        match self.allocate(new) {
+            Ok(moved) => {
+                // SAFETY: the two allocations are distinct and hold that many bytes, and the caller
+                // gives up the old one.
+                unsafe {
+                    first.copy_to_nonoverlapping(moved.cast(), old.size().min(new.size()));
+                    self.deallocate(first, old);
+                }
+                Ok(moved)
+            }
+            // The block is found by its address, so it can be larger than its layout.
+            Err(_) if is_aligned && new.size() <= old.size() => slice_at(addr, new.size()),
+            Err(error) => Err(error),
+        }
     }
 }
 
-// SAFETY: each pointer is to a block of the layout's size and alignment, which the state shared by
-// all clones keeps in place until it is deallocated.
+fn request_for(layout: Layout) -> Request<'static> {
+    Request::new(layout.size()).with_align(layout.align())
+}
+
+fn slice_at(addr: usize, size: usize) -> Result<NonNull<[u8]>, AllocError> {
+    let first = NonNull::new(ptr::with_exposed_provenance_mut(addr)).ok_or(AllocError)?;
+    Ok(NonNull::slice_from_raw_parts(first, size))
+}
+
+// SAFETY: each pointer is to a block of at least the layout's size and alignment, which the state
+// shared by all clones keeps in place until it is deallocated or resized.
 unsafe impl Allocator for HostAllocator {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        self.allocate_with(layout, Request::new(layout.size()))
+        self.allocate_with(request_for(layout))
     }
 
     fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        self.allocate_with(layout, Request::new(layout.size()).zeroed())
+        self.allocate_with(request_for(layout).zeroed())
     }
 
     unsafe fn deallocate(&self, first: NonNull<u8>, layout: Layout) {
-        if layout.size() != 0 {
-            let addr = first.addr().get();
-            let block = lock(self.shard(addr)).remove(&addr);
-            drop(block);
+        // In a forked child the pages may be missing, or shared with the parent. So the block
+        // cannot be cleared, and without that it cannot go back.
+        if layout.size() != 0 && !self.0.blocks.is_inherited() {
+            drop(self.0.blocks.remove(first.addr().get()));
         }
+    }
+
+    unsafe fn grow(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.resize(first, old, new) }
+    }
+
+    unsafe fn grow_zeroed(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        // SAFETY: the caller's duties are the same, and the added bytes lie in the new allocation.
+        unsafe {
+            let grown = self.resize(first, old, new)?;
+            let added = grown.cast::<u8>().add(old.size());
+            added.write_bytes(0, new.size() - old.size());
+            Ok(grown)
+        }
+    }
+
+    unsafe fn shrink(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.resize(first, old, new) }
     }
 }
 

@@ -10,12 +10,15 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod address_allocator;
+mod address_map;
 mod dlpack;
 #[cfg(feature = "allocator-api2")]
 mod host_allocator;
 #[cfg(feature = "bytes")]
 mod into_bytes;
 
+pub use address_allocator::AddressAllocator;
 pub use dlpack::{DlpackTensor, ForeignMemory, ForeignMemoryMut};
 #[cfg(feature = "allocator-api2")]
 pub use host_allocator::HostAllocator;

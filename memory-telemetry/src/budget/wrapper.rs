@@ -162,6 +162,25 @@ unsafe impl<B: Backend> Backend for Budgeted<B> {
         unsafe { self.upstream.release(allocation, streams) };
     }
 
+    /// Only the difference is charged.
+    unsafe fn resize(
+        &self,
+        allocation: Allocation,
+        request: &Request<'_>,
+        streams: &[Stream],
+    ) -> Option<Allocation> {
+        let (old, new) = (self.cost(allocation.size()), self.cost(request.size()));
+        let more = new.saturating_sub(old);
+        if more > 0 {
+            (self.lease.charge(more, || old, request.deadline(), "resize")).ok()?;
+        }
+        let mut refund = Refund(&self.lease, more);
+        // SAFETY: every allocation of this wrapper is one of the upstream's.
+        let resized = unsafe { self.upstream.resize(allocation, request, streams) }?;
+        refund.1 = old.saturating_sub(new);
+        Some(resized)
+    }
+
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.upstream.virtual_memory().map(|_| self as _)
     }

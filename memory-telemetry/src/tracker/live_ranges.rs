@@ -36,6 +36,32 @@ struct Entry {
     backtrace: Option<Arc<Backtrace>>,
 }
 
+/// The record of a block that is being resized, whose addresses another thread may get meanwhile.
+/// It goes back on drop.
+pub(super) struct SetAside<'a> {
+    list: &'a LiveRanges,
+    addr: usize,
+    entry: Option<Entry>,
+}
+
+impl SetAside<'_> {
+    pub(super) fn free(mut self, counters: &Counters, stream: Option<&Stream>) {
+        if let Some(entry) = self.entry.take() {
+            let _in_order = lock(&self.list.ranges);
+            self.list.record("free", &entry, stream);
+            counters.freed(entry.label, entry.size, 1);
+        }
+    }
+}
+
+impl Drop for SetAside<'_> {
+    fn drop(&mut self) {
+        if let Some(entry) = self.entry.take() {
+            lock(&self.list.ranges).by_address.insert(self.addr, entry);
+        }
+    }
+}
+
 impl LiveRanges {
     pub(super) fn new(backtraces: bool, recording: Option<Recording>) -> Self {
         Self {
@@ -69,6 +95,14 @@ impl LiveRanges {
             counters.allocated(label, size);
         }
         self.recording.iter().for_each(Recording::write_if_due);
+    }
+
+    pub(super) fn set_aside(&self, addr: usize) -> SetAside<'_> {
+        SetAside {
+            list: self,
+            addr,
+            entry: lock(&self.ranges).by_address.remove(&addr),
+        }
     }
 
     /// Removes a range, which for pages may cover several entries or a part of one.

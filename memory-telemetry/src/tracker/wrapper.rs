@@ -109,6 +109,25 @@ unsafe impl<B: Backend> Backend for Tracker<B> {
         }
     }
 
+    /// It counts as a free and an allocation.
+    unsafe fn resize(
+        &self,
+        allocation: Allocation,
+        request: &Request<'_>,
+        streams: &[Stream],
+    ) -> Option<Allocation> {
+        let is_listed = self.counters.mode() == Mode::PerBlock;
+        let record = is_listed.then(|| self.live_ranges.set_aside(allocation.addr()));
+        // SAFETY: the caller's duties are the same.
+        let new = unsafe { self.upstream.resize(allocation, request, streams) }?;
+        match record {
+            Some(record) => record.free(&self.counters, streams.last()),
+            None => (self.counters).freed(allocation.label(), allocation.size(), 1),
+        }
+        self.count_allocation_slowly(new.addr(), new.size(), new.label(), request.stream());
+        Some(new)
+    }
+
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.upstream.virtual_memory().and(Some(Paging::of(self)))
     }

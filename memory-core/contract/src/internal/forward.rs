@@ -120,6 +120,18 @@ macro_rules! backend_methods {
             // SAFETY: as in `allocate`.
             unsafe { $crate::Backend::release(inner, allocation, streams) }
         }
+
+        #[inline]
+        unsafe fn resize(
+            &$this,
+            allocation: $crate::Allocation,
+            request: &$crate::Request<'_>,
+            streams: &[$crate::Stream],
+        ) -> Option<$crate::Allocation> {
+            let inner = $inner;
+            // SAFETY: as in `allocate`.
+            unsafe { $crate::Backend::resize(inner, allocation, request, streams) }
+        }
     };
     (|$this:ident| $inner:expr; $(fn $name:ident($($arg:ident: $type:ty)?) -> $output:ty;)*) => {$(
         #[inline]

@@ -148,6 +148,30 @@ unsafe impl<S: RegionMut + 'static> Backend for ArenaBackend<S> {
         }
     }
 
+    unsafe fn resize(
+        &self,
+        allocation: Allocation,
+        request: &Request<'_>,
+        _streams: &[Stream],
+    ) -> Option<Allocation> {
+        (!self.fork.is_inherited()).then_some(())?;
+        let node = allocation.token() as NodeId;
+        let [old, new] = [allocation.size(), request.size()].map(|it| it.next_multiple_of(self.page));
+        let Pages { placement, free_bytes } = &mut *lock(&self.pages);
+        (!placement.is_full()).then_some(())?;
+        if new < old {
+            let tail = placement.split(node, new);
+            placement.free(tail, IDLE);
+        } else if new > old {
+            let window = placement.window_after(node, new - old, 1, None)?;
+            for segment in placement.claim_window(&window) {
+                placement.absorb(node, segment.node);
+            }
+        }
+        *free_bytes = *free_bytes + old - new;
+        Some(Allocation::new(allocation.addr(), request).with_token(node.into()))
+    }
+
     fn transfer(&self) -> Option<&dyn Transfer> {
         S::span(&self.storage).transfer()
     }

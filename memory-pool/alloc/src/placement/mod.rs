@@ -200,9 +200,15 @@ impl Placement {
     }
 
     /// Cuts a taken node after `size` bytes, and returns the second part, also taken.
-    fn split(&mut self, id: NodeId, size: usize) -> NodeId {
+    pub(crate) fn split(&mut self, id: NodeId, size: usize) -> NodeId {
         self.ensure_spare();
         self.links(IDLE).split(id, size)
+    }
+
+    /// Extends a taken node over the taken node that follows it.
+    pub(crate) fn absorb(&mut self, id: NodeId, next: NodeId) {
+        debug_assert_eq!(self.node(id).after, next);
+        self.links(IDLE).absorb(id, next);
     }
 
     #[inline(always)]

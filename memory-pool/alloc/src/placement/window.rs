@@ -41,8 +41,29 @@ impl Placement {
         own: Option<BinId>,
         tries: usize,
     ) -> Option<Window> {
-        let has_pages = |id: NodeId| self.node(id).bin == IDLE || Some(self.node(id).bin) == own;
-        let window_from = |first: NodeId| {
+        // A window starts where the free memory before its seed does.
+        let start_of_run = |seed: NodeId| {
+            let before = |&id: &NodeId| Some(self.node(id).before).filter(|&id| self.has_pages(id, own));
+            iter::successors(Some(seed), before)
+                .take(MOST_NODES_BEFORE)
+                .last()
+        };
+        [Some(HOLES), Some(IDLE), own]
+            .into_iter()
+            .flatten()
+            .flat_map(|bin| self.largest_nodes(bin).take(tries))
+            .chain(self.free_nodes(HOLES, size).take(tries))
+            .filter_map(start_of_run)
+            .filter_map(|first| self.window_from(first, size, align, page, own))
+            .min_by_key(|window| (window.cost, window.block.start))
+    }
+
+    /// The place for `size` bytes directly after the taken node `id`, if they are free.
+    pub(crate) fn window_after(&self, id: NodeId, size: usize, page: usize, own: Option<BinId>) -> Option<Window> {
+        self.window_from(self.node(id).after, size, 1, page, own)
+    }
+
+    fn window_from(&self, first: NodeId, size: usize, align: usize, page: usize, own: Option<BinId>) -> Option<Window> {
             let start = self.node(first).addr.checked_next_multiple_of(align)?;
             let end = start.checked_add(size)?;
             let pages = start / page * page..end.checked_next_multiple_of(page)?;
@@ -57,7 +78,7 @@ impl Placement {
                             .min(pages.end)
                             .saturating_sub(range.start.max(pages.start));
                     }
-                } else if !has_pages(id) {
+                } else if !self.has_pages(id, own) {
                     return None;
                 }
                 if range.end >= end {
@@ -70,22 +91,10 @@ impl Placement {
                 }
             }
             None
-        };
-        // A window starts where the free memory before its seed does.
-        let start_of_run = |seed: NodeId| {
-            let before = |&id: &NodeId| Some(self.node(id).before).filter(|&id| has_pages(id));
-            iter::successors(Some(seed), before)
-                .take(MOST_NODES_BEFORE)
-                .last()
-        };
-        [Some(HOLES), Some(IDLE), own]
-            .into_iter()
-            .flatten()
-            .flat_map(|bin| self.largest_nodes(bin).take(tries))
-            .chain(self.free_nodes(HOLES, size).take(tries))
-            .filter_map(start_of_run)
-            .filter_map(window_from)
-            .min_by_key(|window| (window.cost, window.block.start))
+    }
+
+    fn has_pages(&self, id: NodeId, own: Option<BinId>) -> bool {
+        self.node(id).bin == IDLE || Some(self.node(id).bin) == own
     }
 
     /// Takes the nodes under `window`, holes by whole pages.

@@ -13,6 +13,7 @@ use super::PoolStats;
 use super::caches::Caches;
 use super::growth::Limits;
 use super::heap::{Heap, LINE};
+use super::request::Miss;
 use super::size_classes::Class;
 use super::slow_path::SlowPath;
 use super::state::State;
@@ -26,7 +27,7 @@ use memory_core_handles::internal::spin::{Guard, SpinLock};
 
 /// A token's low half is a node. With this bit, which node ids leave free, the high half is a
 /// packed [`Class`]; without it, a [`SetId`] or zero.
-const CACHEABLE: u64 = 1 << 31;
+pub(super) const CACHEABLE: u64 = 1 << 31;
 /// A cacheable block came from the lists of a stream. No other block goes to such lists, since
 /// nothing would take it from them.
 const FOR_STREAM: u64 = 1 << 63;
@@ -52,7 +53,7 @@ impl Drop for CachesOff {
 
 impl Engine {
     #[inline]
-    fn rounded(&self, size: usize) -> usize {
+    pub(super) fn rounded(&self, size: usize) -> usize {
         (size + self.limits.granule - 1) & !(self.limits.granule - 1)
     }
 
@@ -91,6 +92,21 @@ impl Engine {
         size: usize,
         request: Request<'_>,
     ) -> Result<(TakenNode, Option<SetId>)> {
+        self.serve(self.miss(size, request))
+    }
+
+    pub(super) fn miss<'a>(&self, size: usize, request: Request<'a>) -> Miss<'a> {
+        Miss {
+            size,
+            align: request.align().max(self.limits.granule),
+            request,
+            reuses: request.stream().filter(|_| self.limits.is_opaque),
+            set: None,
+            extends: None,
+        }
+    }
+
+    pub(super) fn serve(&self, miss: Miss<'_>) -> Result<(TakenNode, Option<SetId>)> {
         if self.fork.is_inherited() {
             let detail = "the pool belongs to the process from which this one was forked";
             return Err(Error::new(ErrorKind::Unavailable, "allocate", detail)
@@ -102,7 +118,7 @@ impl Engine {
             holders: &self.holders,
             after_join: &|| self.turn_caches_off(),
         };
-        slow_path.obtain(size, request)
+        slow_path.obtain(miss)
     }
 
     fn turn_caches_off(&self) {
@@ -241,7 +257,7 @@ impl Engine {
 
     /// Frees a block that must wait for streams, or that a graph may need to hold.
     #[inline(never)]
-    fn free_ordered(&self, node: NodeId, born_in: Option<SetId>, streams: &[Stream]) {
+    pub(super) fn free_ordered(&self, node: NodeId, born_in: Option<SetId>, streams: &[Stream]) {
         let mut state = lock_for(&self.heap.state, streams);
         state.used -= state.size_of(node);
         PendingFrees::free(&mut *state, node, born_in, streams, self.limits.is_opaque);
@@ -342,7 +358,7 @@ impl Drop for Engine {
 
 /// Undoes [`allocation_of`] for a cacheable block.
 #[inline(always)]
-fn cacheable(allocation: &Allocation) -> (Class, TakenNode) {
+pub(super) fn cacheable(allocation: &Allocation) -> (Class, TakenNode) {
     let token = allocation.token() & !FOR_STREAM;
     let node = (token % CACHEABLE) as NodeId;
     let piece = TakenNode::new(allocation.addr(), node, allocation.granted());

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use memory_core_handles::{Deadline, Result};
+use memory_core_handles::{Deadline, Error, ErrorKind, Result};
 
 use super::addresses::reserve_range;
 use super::heap::Heap;
@@ -46,16 +46,11 @@ impl Grower<'_> {
                 return Ok(Attempt::Got(piece));
             }
             let own = self.miss.own_bin(&mut state);
-            let window = |state: &State, unit| {
-                let own = own.map(|own| own.bin);
-                (state.placement).cheapest_window(
-                    self.miss.size,
-                    self.miss.align,
-                    unit,
-                    own,
-                    self.effort.tries(),
-                )
-            };
+            let window = |state: &State, unit| self.miss.window(state, unit, own, self.effort.tries());
+            if self.miss.extends.is_some() && window(&state, 1).is_none() {
+                let detail = "the addresses after the block are in use";
+                return Err(Error::new(ErrorKind::Unsupported, "resize", detail));
+            }
             let (Some((paging, page)), Supply::Pages { stride, .. }) =
                 (self.heap.paging(), self.heap.supply)
             else {

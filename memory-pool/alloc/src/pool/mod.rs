@@ -9,6 +9,7 @@ mod growth;
 mod heap;
 mod paging;
 mod request;
+mod resize;
 mod size_classes;
 mod slow_path;
 mod state;
@@ -115,6 +116,15 @@ unsafe impl Backend for Pool {
     #[inline]
     unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
         self.engine.release(allocation, streams);
+    }
+
+    unsafe fn resize(
+        &self,
+        allocation: Allocation,
+        request: &Request<'_>,
+        streams: &[Stream],
+    ) -> Option<Allocation> {
+        resize::in_place(&self.engine, allocation, request, streams)
     }
 
     /// Pages committed past the pool would escape its limit.

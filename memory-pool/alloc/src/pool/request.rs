@@ -8,7 +8,7 @@ use memory_core_handles::{Deadline, Error, ErrorKind, Request, Result, Stream};
 
 use super::state::State;
 use super::taken_node::TakenNode;
-use crate::placement::{BinId, IDLE, bin_of};
+use crate::placement::{BinId, IDLE, NodeId, Window, bin_of};
 use memory_core_handles::internal::ordering::{InFlight, SetId};
 
 /// How many unpromising nodes a search looks at while memory is not short.
@@ -23,6 +23,8 @@ pub(super) struct Miss<'a> {
     pub(super) reuses: Option<&'a Stream>,
     /// The set of the capture that its stream is in.
     pub(super) set: Option<SetId>,
+    /// The live block that these bytes must follow, to make it as large as the request.
+    pub(super) extends: Option<NodeId>,
 }
 
 /// The bin that only the request's stream may take from.
@@ -49,10 +51,20 @@ impl Miss<'_> {
 
     /// Looks for one free node that holds the block.
     pub(super) fn search(&self, state: &mut State, tries: usize) -> Option<TakenNode> {
+        self.extends.is_none().then_some(())?;
         let own = self.own_bin(state).map(|own| own.bin);
         let take = |bin| (state.placement).take_aligned(bin, self.size, self.align, tries);
         let found = own.into_iter().chain([IDLE]).find_map(take)?;
         Some(state.hand_out(found, self.size))
+    }
+
+    /// The best place for the block, across free nodes and holes of whole `page`s.
+    pub(super) fn window(&self, state: &State, page: usize, own: Option<OwnBin>, tries: usize) -> Option<Window> {
+        let (placement, own) = (&state.placement, own.map(|own| own.bin));
+        match self.extends {
+            Some(node) => placement.window_after(node, self.size, page, own),
+            None => placement.cheapest_window(self.size, self.align, page, own, tries),
+        }
     }
 
     /// What to ask of the upstream. Pool memory serves any stream, so none is named.

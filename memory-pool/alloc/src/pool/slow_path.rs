@@ -32,19 +32,9 @@ pub(super) struct SlowPath<'a> {
 }
 
 impl SlowPath<'_> {
-    /// Finds `size` bytes for `request`, and says which capture set they belong to.
-    pub(super) fn obtain(
-        &self,
-        size: usize,
-        request: Request<'_>,
-    ) -> Result<(TakenNode, Option<SetId>)> {
-        let mut miss = Miss {
-            size,
-            align: request.align().max(self.limits.granule),
-            request,
-            reuses: request.stream().filter(|_| self.limits.is_opaque),
-            set: None,
-        };
+    /// Finds the bytes for `miss`, and says which capture set they belong to.
+    pub(super) fn obtain(&self, mut miss: Miss<'_>) -> Result<(TakenNode, Option<SetId>)> {
+        let deadline = miss.request.deadline();
         let mut has_searched = self.heap.waiters.is_empty();
         let found = match has_searched {
             true => self.search(&mut miss)?,
@@ -52,7 +42,7 @@ impl SlowPath<'_> {
         };
         let piece = match found {
             Some(piece) => piece,
-            None => wait::in_turn(request.deadline(), || {
+            None => wait::in_turn(deadline, || {
                 self.attempt(&mut miss, mem::take(&mut has_searched))
             })?,
         };
@@ -90,7 +80,7 @@ impl SlowPath<'_> {
 
     /// Does all that it can for a request, short of waiting for other owners.
     fn attempt(&self, miss: &mut Miss<'_>, has_searched: bool) -> Result<TakenNode> {
-        let fits = self.check_size(miss.size, &miss.request);
+        let fits = self.check_size(miss.size.max(miss.request.size()), &miss.request);
         let idle = self.heap.state.lock().idle();
         let is_admitted =
             fits.is_ok() && (self.heap.waiters).admits(LINE, miss.size as u64, idle as u64);
@@ -165,7 +155,7 @@ impl SlowPath<'_> {
             // A budget that has shrunk may allow less than the pool already holds.
             let most = |(_, limit): (_, usize)| limit.max(self.heap.state.lock().reserved);
             let upstream_limit = shortage.refusal.as_ref().and_then(Error::limit);
-            if upstream_limit.is_some_and(|limit| most(limit) < miss.size) {
+            if upstream_limit.is_some_and(|limit| most(limit) < miss.size.max(miss.request.size())) {
                 wait::cannot_fit();
                 return Err(self.explain(shortage.refusal, &miss.request));
             }

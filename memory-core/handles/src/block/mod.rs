@@ -1,8 +1,11 @@
 //! The unique handle to allocated memory.
 #![allow(unsafe_code)]
 
+mod resize;
+
 use std::any::Any;
 use std::mem::ManuallyDrop;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, slice};
@@ -77,6 +80,11 @@ pub struct Block {
     whole: ManuallyDrop<Option<Arc<Block>>>,
     state: ShardedRef<BackendState>,
 }
+
+// A backend that panics leaves its blocks whole, and all that a shared borrow can change is the set
+// of streams, in one step.
+impl RefUnwindSafe for Block {}
+impl UnwindSafe for Block {}
 
 impl Block {
     /// # Safety

@@ -1,0 +1,123 @@
+//! Changing the size of a block.
+
+use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+
+use super::Block;
+use crate::{Allocation, MemoryDescriptor, RegionExt, Request, Result, StreamSet, copy};
+
+impl Block {
+    /// Changes the size to `size` bytes, at the backend's own alignment. See
+    /// [`resize_with`](Self::resize_with).
+    ///
+    /// ```
+    /// # use memory_core::prelude::*;
+    /// let mut block = Memory::new(memory_host::HostBackend::new()).alloc(5)?;
+    /// block.write_at(0, b"hello")?;
+    /// block.resize(1 << 20)?;
+    /// block.resize(4)?;
+    /// assert_eq!(block.as_bytes()?, b"hell");
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn resize(&mut self, size: usize) -> Result<()> {
+        self.resize_with(Request::new(size))
+    }
+
+    /// Changes the size to the request's, and keeps the label and the bytes that fit. The address
+    /// may change. A [zeroed](Request::zeroed) request clears the bytes that are added.
+    ///
+    /// Where the backend cannot resize the memory, a new block is allocated and the bytes are
+    /// copied, which waits for the streams that use them. On failure the size and the bytes are as
+    /// they were. Shrinking cannot fail if the block has the request's alignment: with no room for
+    /// a smaller block, it keeps all its memory until it is dropped or resized again.
+    pub fn resize_with(&mut self, request: Request<'_>) -> Result<()> {
+        request.check()?;
+        let (request, old_size) = (request.with_label(self.label()), self.size());
+        let can_stay = request.size() <= old_size && self.addr().is_multiple_of(request.align());
+        if self.resize_without_copy(request) {
+            if request.is_zeroed() && request.size() > old_size {
+                return self.clear_from(old_size).inspect_err(|_| self.truncate(old_size));
+            }
+        } else if !can_stay {
+            return self.relocate(request);
+        } else if request.size() < old_size {
+            // Waiting for a second block would be slower than keeping this one.
+            let at_once = Request::new(request.size()).with_align(request.align());
+            let at_once = request.stream().map_or(at_once, |it| at_once.on_stream(it));
+            if self.relocate(at_once.with_label(self.label())).is_err() {
+                self.truncate(request.size());
+            }
+        }
+        request.stream().inspect(|it| self.streams.insert(it));
+        Ok(())
+    }
+
+    /// Resizes it if the backend can, and returns whether it did. Nothing is cleared.
+    #[doc(hidden)]
+    pub fn resize_without_copy(&mut self, request: Request<'_>) -> bool {
+        let request = request.with_label(self.label());
+        if request.check().is_err()
+            || request.size() == 0
+            || self.size() == 0
+            || self.whole.is_some()
+            || !self.addr().is_multiple_of(request.align())
+            || !(self.streams.is_empty() || self.state.orders_streams)
+        {
+            return false;
+        }
+        let streams = self.streams.to_vec();
+        // SAFETY: the checks above are the caller's duties. This block owns the allocation, is
+        // borrowed uniquely, and takes the result in its place.
+        let resized = unsafe { self.state.backend.resize(self.allocation, &request, &streams) };
+        let Some(resized) = resized else {
+            return false;
+        };
+        self.allocation = resized;
+        request.stream().inspect(|it| self.streams.insert(it));
+        true
+    }
+
+    fn relocate(&mut self, request: Request<'_>) -> Result<()> {
+        let backend = &self.state.backend;
+        let allocation = if request.size() == 0 {
+            Allocation::new(request.align().max(backend.info().alignment()), &request)
+        } else {
+            // SAFETY: the request has passed its check, and is not empty.
+            unsafe { backend.allocate(&request) }?
+        };
+        let streams = StreamSet::of(request.stream());
+        // SAFETY: the allocation is empty, or new and from the backend of this state, and only the
+        // request's stream may be using it.
+        let mut new = unsafe { Self::new(allocation, streams, self.state.clone()) };
+        let kept = self.size().min(new.size());
+        copy(&self.part(0, kept)?, &mut new.part_mut(0, kept)?)?;
+        if request.is_zeroed() && !allocation.is_zeroed() {
+            new.clear_from(kept)?;
+        }
+        // The program may queue more work on those streams, as it could if nothing had moved.
+        for stream in self.streams.to_vec() {
+            new.streams.insert(&stream);
+        }
+        *self = new;
+        Ok(())
+    }
+
+    fn clear_from(&mut self, offset: usize) -> Result<()> {
+        self.part_mut(offset, self.size() - offset)?.fill_bytes(0)
+    }
+
+    /// Makes it the first piece of itself.
+    fn truncate(&mut self, size: usize) {
+        if self.whole.is_none() {
+            let piece = Self {
+                allocation: self.allocation,
+                streams: self.streams.clone(),
+                whole: ManuallyDrop::new(None),
+                state: self.state.clone(),
+            };
+            let whole = mem::replace(self, piece);
+            *self.whole = Some(Arc::new(whole));
+        }
+        self.allocation = self.allocation.narrowed(0, size);
+    }
+}
