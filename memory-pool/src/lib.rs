@@ -19,6 +19,8 @@
 //! | More data than the fastest memory holds | [`Tiers`] |
 //! | Copies with no direct route | [`Copier`] |
 //! | Choosing memory from a configuration file | [`MemType`] and [`Allocator`] |
+//! | A budget, a pool, a tracker and tiers from such a file | `StackConfig`, with the feature `stack` |
+//! | Code that keeps only an address, as with `malloc` | [`AddressAllocator`] |
 
 mod mem_type;
 
@@ -42,6 +44,11 @@ pub use memory_pool_interop::HostAllocator;
 pub use memory_pool_interop::into_bytes;
 #[doc(inline)]
 pub use memory_pool_interop::{AddressAllocator, DlpackTensor, ForeignMemory, ForeignMemoryMut};
+#[cfg(feature = "stack")]
+#[doc(inline)]
+pub use memory_pool_stack::{
+    BackendName, PoolConfig, Stack, StackConfig, TierConfig, TrackerConfig, TrackerDetail,
+};
 #[doc(inline)]
 pub use memory_pool_staging::{Copier, gather, scatter, start_gather, start_scatter};
 #[doc(inline)]

@@ -100,7 +100,10 @@ pub(super) fn resizing(memory: &Memory) -> Result<Verdict> {
     let label = Label::new("conformance");
     let mut block = place(memory, Request::new(300_001).with_label(label), &[])?;
     let mut neighbours = Vec::new();
-    for (seed, size) in [1 << 20, 70_000, 200_000, 4097, 4100, 1, 65_537].into_iter().enumerate() {
+    for (seed, size) in [1 << 20, 70_000, 200_000, 4097, 4100, 1, 65_537]
+        .into_iter()
+        .enumerate()
+    {
         let mut bytes = pattern(seed, block.size());
         block.write_at(0, &bytes)?;
         block.resize_with(Request::new(size).zeroed())?;

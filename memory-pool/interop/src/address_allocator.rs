@@ -108,7 +108,9 @@ impl AddressAllocator {
             _ => addr,
         };
         self.blocks.insert(addr, Entry::Owned(block));
-        outcome.unwrap_or_else(|panic| resume_unwind(panic)).map(|()| addr)
+        outcome
+            .unwrap_or_else(|panic| resume_unwind(panic))
+            .map(|()| addr)
     }
 
     /// The block at `addr`, for its size, for copies and for [`use_on`](RegionExt::use_on). If the
@@ -139,14 +141,18 @@ impl AddressAllocator {
     fn stand_in(&self, request: &Request<'_>) -> usize {
         let align = request.align().max(self.memory.info().alignment());
         let align = align.min(MOST_STAND_IN_ALIGNMENT);
-        NEXT_STAND_IN.fetch_add(align, Ordering::Relaxed).next_multiple_of(align)
+        NEXT_STAND_IN
+            .fetch_add(align, Ordering::Relaxed)
+            .next_multiple_of(align)
     }
 
     #[cold]
     fn not_live(&self, operation: &'static str, addr: usize) -> Error {
         let detail = match addr {
             0 => "the address is null".to_owned(),
-            _ => format!("no live block starts at {addr:#x}; it has been freed, or came from elsewhere"),
+            _ => format!(
+                "no live block starts at {addr:#x}; it has been freed, or came from elsewhere"
+            ),
         };
         Error::invalid(operation, detail).with_backend(self.memory.info().name())
     }

@@ -85,7 +85,11 @@ impl<T: Send> AddressMap<T> {
 
     /// Shows `look` the shards that may have `addr`, each under its lock, until it finds something.
     #[inline(always)]
-    pub(crate) fn find<R>(&self, addr: usize, look: impl Fn(&mut Entries<T>) -> Option<R>) -> Option<R> {
+    pub(crate) fn find<R>(
+        &self,
+        addr: usize,
+        look: impl Fn(&mut Entries<T>) -> Option<R>,
+    ) -> Option<R> {
         if let Some(own) = self.own.get()
             && let Some(found) = look(&mut own.lock().entries)
         {

@@ -86,7 +86,9 @@ impl HostAllocator {
 
     fn allocate_with(&self, request: Request<'_>) -> Result<NonNull<[u8]>, AllocError> {
         let Allocations { memory, blocks } = &*self.0;
-        let block = blocks.check_process("allocate").and_then(|()| memory.alloc_with(request));
+        let block = blocks
+            .check_process("allocate")
+            .and_then(|()| memory.alloc_with(request));
         let block = block.map_err(|error| {
             tracing::debug!(%error, "a collection was refused memory");
             AllocError
@@ -110,7 +112,12 @@ impl HostAllocator {
     /// # Safety
     ///
     /// `first` is a live allocation of this allocator that fits `old`.
-    unsafe fn resize(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    unsafe fn resize(
+        &self,
+        first: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
         let addr = first.addr().get();
         let is_aligned = old.size() != 0 && addr.is_multiple_of(new.align());
         if is_aligned
@@ -164,12 +171,22 @@ unsafe impl Allocator for HostAllocator {
         }
     }
 
-    unsafe fn grow(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    unsafe fn grow(
+        &self,
+        first: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
         // SAFETY: the caller's duties are the same.
         unsafe { self.resize(first, old, new) }
     }
 
-    unsafe fn grow_zeroed(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    unsafe fn grow_zeroed(
+        &self,
+        first: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
         // SAFETY: the caller's duties are the same, and the added bytes lie in the new allocation.
         unsafe {
             let grown = self.resize(first, old, new)?;
@@ -179,7 +196,12 @@ unsafe impl Allocator for HostAllocator {
         }
     }
 
-    unsafe fn shrink(&self, first: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    unsafe fn shrink(
+        &self,
+        first: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
         // SAFETY: the caller's duties are the same.
         unsafe { self.resize(first, old, new) }
     }

@@ -190,19 +190,18 @@ impl Budget {
         &self.0.account
     }
 
-    /// Charges `holder`, an account directly beneath this budget.
+    /// Charges `holder`, an account directly beneath this budget, in its turn.
+    #[cold]
     pub(super) fn charge(
         &self,
         holder: &Account,
         charge: Charge,
         operation: &'static str,
     ) -> Result<()> {
-        if charge.apply_at_once(holder) {
-            return Ok(());
-        }
         wait::in_turn(charge.deadline, || {
             let observe = || self.0.resource_account.observe_if_stale();
             charge.attempt(holder, observe).map_err(|shortage| {
+                wait::note_ceiling(shortage.limit.try_into().unwrap_or(usize::MAX));
                 let error = refusal::explain(holder, shortage, operation)
                     .with_backend(&lock(&self.0.resource).id)
                     .with_requested(charge.bytes.try_into().unwrap_or(usize::MAX));

@@ -10,7 +10,6 @@ use memory_core_handles::{
     Stream, StreamOrder, Transfer, VirtualMemory, delegate,
 };
 
-use super::charge::Charge;
 use super::handle::Budget;
 use super::lease::Lease;
 use crate::discovery::{MemoryResource, MemoryResourceKind};
@@ -115,12 +114,7 @@ impl<B: Backend> Budgeted<B> {
         operation: &'static str,
         take: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let charge = Charge {
-            bytes,
-            kept: 0,
-            deadline: request.deadline(),
-        };
-        self.lease.charge(charge, operation)?;
+        (self.lease).charge(bytes, || 0, request.deadline(), operation)?;
         let refund = Refund(&self.lease, bytes);
         take().inspect(|_| std::mem::forget(refund))
     }
@@ -172,7 +166,10 @@ unsafe impl<B: Backend> Backend for Budgeted<B> {
         let (old, new) = (self.cost(allocation.size()), self.cost(request.size()));
         let more = new.saturating_sub(old);
         if more > 0 {
-            (self.lease.charge(more, || old, request.deadline(), "resize")).ok()?;
+            (self
+                .lease
+                .charge(more, || old, request.deadline(), "resize"))
+            .ok()?;
         }
         let mut refund = Refund(&self.lease, more);
         // SAFETY: every allocation of this wrapper is one of the upstream's.

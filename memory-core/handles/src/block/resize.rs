@@ -36,7 +36,9 @@ impl Block {
         let can_stay = request.size() <= old_size && self.addr().is_multiple_of(request.align());
         if self.resize_without_copy(request) {
             if request.is_zeroed() && request.size() > old_size {
-                return self.clear_from(old_size).inspect_err(|_| self.truncate(old_size));
+                return self
+                    .clear_from(old_size)
+                    .inspect_err(|_| self.truncate(old_size));
             }
         } else if !can_stay {
             return self.relocate(request);
@@ -68,7 +70,11 @@ impl Block {
         let streams = self.streams.to_vec();
         // SAFETY: the checks above are the caller's duties. This block owns the allocation, is
         // borrowed uniquely, and takes the result in its place.
-        let resized = unsafe { self.state.backend.resize(self.allocation, &request, &streams) };
+        let resized = unsafe {
+            self.state
+                .backend
+                .resize(self.allocation, &request, &streams)
+        };
         let Some(resized) = resized else {
             return false;
         };

@@ -12,3 +12,5 @@ pub use holders::Holders;
 pub use layer::{HeedsMayBlock, Reserved, find_layer, offer};
 pub use memory_core_contract::internal::*;
 pub use unwind::log_safely;
+
+pub use crate::watcher::{wake_all, when_ended};

@@ -156,8 +156,12 @@ unsafe impl<S: RegionMut + 'static> Backend for ArenaBackend<S> {
     ) -> Option<Allocation> {
         (!self.fork.is_inherited()).then_some(())?;
         let node = allocation.token() as NodeId;
-        let [old, new] = [allocation.size(), request.size()].map(|it| it.next_multiple_of(self.page));
-        let Pages { placement, free_bytes } = &mut *lock(&self.pages);
+        let [old, new] =
+            [allocation.size(), request.size()].map(|it| it.next_multiple_of(self.page));
+        let Pages {
+            placement,
+            free_bytes,
+        } = &mut *lock(&self.pages);
         (!placement.is_full()).then_some(())?;
         if new < old {
             let tail = placement.split(node, new);

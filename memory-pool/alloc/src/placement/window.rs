@@ -43,7 +43,8 @@ impl Placement {
     ) -> Option<Window> {
         // A window starts where the free memory before its seed does.
         let start_of_run = |seed: NodeId| {
-            let before = |&id: &NodeId| Some(self.node(id).before).filter(|&id| self.has_pages(id, own));
+            let before =
+                |&id: &NodeId| Some(self.node(id).before).filter(|&id| self.has_pages(id, own));
             iter::successors(Some(seed), before)
                 .take(MOST_NODES_BEFORE)
                 .last()
@@ -59,38 +60,51 @@ impl Placement {
     }
 
     /// The place for `size` bytes directly after the taken node `id`, if they are free.
-    pub(crate) fn window_after(&self, id: NodeId, size: usize, page: usize, own: Option<BinId>) -> Option<Window> {
+    pub(crate) fn window_after(
+        &self,
+        id: NodeId,
+        size: usize,
+        page: usize,
+        own: Option<BinId>,
+    ) -> Option<Window> {
         self.window_from(self.node(id).after, size, 1, page, own)
     }
 
-    fn window_from(&self, first: NodeId, size: usize, align: usize, page: usize, own: Option<BinId>) -> Option<Window> {
-            let start = self.node(first).addr.checked_next_multiple_of(align)?;
-            let end = start.checked_add(size)?;
-            let pages = start / page * page..end.checked_next_multiple_of(page)?;
-            let mut cost = 0;
-            for id in self.chain(first) {
-                let range = self.range(id);
-                if self.node(id).bin == HOLES {
-                    // A hole that the alignment skips stays a hole, even if it is in `pages`.
-                    if range.end > start {
-                        cost += range
-                            .end
-                            .min(pages.end)
-                            .saturating_sub(range.start.max(pages.start));
-                    }
-                } else if !self.has_pages(id, own) {
-                    return None;
+    fn window_from(
+        &self,
+        first: NodeId,
+        size: usize,
+        align: usize,
+        page: usize,
+        own: Option<BinId>,
+    ) -> Option<Window> {
+        let start = self.node(first).addr.checked_next_multiple_of(align)?;
+        let end = start.checked_add(size)?;
+        let pages = start / page * page..end.checked_next_multiple_of(page)?;
+        let mut cost = 0;
+        for id in self.chain(first) {
+            let range = self.range(id);
+            if self.node(id).bin == HOLES {
+                // A hole that the alignment skips stays a hole, even if it is in `pages`.
+                if range.end > start {
+                    cost += range
+                        .end
+                        .min(pages.end)
+                        .saturating_sub(range.start.max(pages.start));
                 }
-                if range.end >= end {
-                    return Some(Window {
-                        first,
-                        block: start..end,
-                        pages,
-                        cost,
-                    });
-                }
+            } else if !self.has_pages(id, own) {
+                return None;
             }
-            None
+            if range.end >= end {
+                return Some(Window {
+                    first,
+                    block: start..end,
+                    pages,
+                    cost,
+                });
+            }
+        }
+        None
     }
 
     fn has_pages(&self, id: NodeId, own: Option<BinId>) -> bool {

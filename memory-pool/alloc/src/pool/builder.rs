@@ -24,7 +24,8 @@ const USUAL_MAX_WASTE: f64 = 0.15;
 const LEAST_GRANULE: usize = 16;
 
 /// How a pool gets memory from its upstream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Growth {
     /// Commit and decommit pages in a reserved range. A request then succeeds whenever the pages

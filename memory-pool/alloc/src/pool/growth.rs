@@ -46,7 +46,8 @@ impl Grower<'_> {
                 return Ok(Attempt::Got(piece));
             }
             let own = self.miss.own_bin(&mut state);
-            let window = |state: &State, unit| self.miss.window(state, unit, own, self.effort.tries());
+            let window =
+                |state: &State, unit| self.miss.window(state, unit, own, self.effort.tries());
             if self.miss.extends.is_some() && window(&state, 1).is_none() {
                 let detail = "the addresses after the block are in use";
                 return Err(Error::new(ErrorKind::Unsupported, "resize", detail));

@@ -59,7 +59,13 @@ impl Miss<'_> {
     }
 
     /// The best place for the block, across free nodes and holes of whole `page`s.
-    pub(super) fn window(&self, state: &State, page: usize, own: Option<OwnBin>, tries: usize) -> Option<Window> {
+    pub(super) fn window(
+        &self,
+        state: &State,
+        page: usize,
+        own: Option<OwnBin>,
+        tries: usize,
+    ) -> Option<Window> {
         let (placement, own) = (&state.placement, own.map(|own| own.bin));
         match self.extends {
             Some(node) => placement.window_after(node, self.size, page, own),

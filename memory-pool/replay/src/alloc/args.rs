@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use memory_pool_stack::BackendName;
 use memory_telemetry::MemoryBudget;
 
 use super::streams::StreamChoice;
-use crate::backends::BackendName;
 
 /// The options of `memory-replay alloc`.
 #[derive(Debug, clap::Args)]

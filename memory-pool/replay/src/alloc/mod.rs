@@ -13,21 +13,24 @@ mod verification;
 use memory_core_handles::Memory;
 use memory_core_handles::internal::ByteSize;
 use memory_pool_alloc::Pool;
+use memory_pool_stack::BackendName;
 use serde::Serialize;
 
 pub use self::args::Args;
 use self::observation::Observation;
 use self::output_files::OutputFiles;
 use self::streams::{StreamChoice, Streams};
-use crate::backends::BackendName;
+use crate::backends;
 use crate::failure::Failure;
 use crate::lines::Source;
 use crate::outcome::{Outcome, Table};
-use crate::trace::Trace;
+pub use crate::trace::{Trace, TraceEvent};
 
 #[derive(Serialize)]
 struct Summary<'a> {
     format: &'a str,
+    /// What the reader rebuilt, assumed or left out.
+    notes: &'a [String],
     backend: String,
     events: usize,
     streams: usize,
@@ -47,10 +50,10 @@ struct Summary<'a> {
 /// Runs the replay.
 pub fn run(args: &Args) -> Result<Outcome, Failure> {
     let dir = args.dir.as_deref();
-    let backend = args.backend.open(dir)?;
+    let backend = backends::open(args.backend, dir)?;
     let limit = args
         .limit
-        .map(|limit| args.backend.resolve(limit, dir))
+        .map(|limit| args.backend.resolve(limit, dir).map_err(Failure::input))
         .transpose()?;
     let new_pool = || {
         let mut builder = Pool::builder(backend.clone());
@@ -67,7 +70,7 @@ pub fn run(args: &Args) -> Result<Outcome, Failure> {
         require_room(args, trace.peak_live_bytes.min(limit.unwrap_or(u64::MAX)))?;
     }
     let choice = args.streams.unwrap_or(match args.backend {
-        BackendName::Gpu(_) => StreamChoice::Trace,
+        BackendName::Cuda(_) | BackendName::Rocm(_) => StreamChoice::Trace,
         _ => StreamChoice::None,
     });
     let streams = Streams::create(choice, &trace, &*backend)?;
@@ -104,6 +107,7 @@ pub fn run(args: &Args) -> Result<Outcome, Failure> {
 
     let summary = Summary {
         format: &trace.format,
+        notes: trace.notes(),
         backend: args.backend.to_string(),
         events: trace.events.len(),
         streams: streams.count(),
@@ -132,7 +136,7 @@ pub fn run(args: &Args) -> Result<Outcome, Failure> {
 fn require_room(args: &Args, bytes: u64) -> Result<(), Failure> {
     // Page tables and the replay's own data need room too.
     let needed = bytes.saturating_add(bytes / 128);
-    match args.backend.available(args.dir.as_deref()) {
+    match backends::available(args.backend, args.dir.as_deref()) {
         Some(available) if available < needed => Err(Failure::input(format!(
             "--verify needs {} of memory, and {} has {} available",
             ByteSize(needed as usize),
@@ -184,6 +188,9 @@ impl Summary<'_> {
             if let Some(value) = value {
                 table.row(&[&name, &value]);
             }
+        }
+        for note in self.notes {
+            table.row(&[&"note", note]);
         }
         table
     }

@@ -8,10 +8,11 @@ use memory_core_handles::internal::ByteSize;
 use memory_core_handles::{Backend, Need, PageType};
 use memory_disk::DiskBackend;
 use memory_host::HostBackend;
+use memory_pool_stack::BackendName;
 use memory_pool_tiers::Tiers;
 use memory_telemetry::MemoryBudget;
 
-use crate::backends::{self, BackendName};
+use crate::backends;
 use crate::failure::Failure;
 
 /// `NAME=SIZE`.
@@ -28,7 +29,7 @@ impl FromStr for TierArg {
         let expected = "expected NAME=SIZE, as in host=256MiB or disk=10%";
         let (name, size) = text.split_once('=').ok_or(expected)?;
         Ok(Self {
-            name: name.parse()?,
+            name: name.parse().map_err(|error| format!("{error}"))?,
             size: size.parse().map_err(|error| format!("{error}"))?,
         })
     }
@@ -57,13 +58,14 @@ pub(super) fn build(
                 HostBackend::new().with_page_type(PageType::TransparentHuge, Need::Preferred),
             ),
             BackendName::Disk => {
-                let opened = DiskBackend::new(backends::folder(dir)).map(Arc::new);
+                let opened = DiskBackend::new(dir.map_or_else(std::env::temp_dir, Path::to_owned))
+                    .map(Arc::new);
                 let opened =
                     opened.map_err(|it| Failure::input(format!("cannot use disk: {it}")))?;
                 disk.get_or_insert_with(|| Arc::clone(&opened));
                 opened
             }
-            _ => name.open(dir)?,
+            _ => backends::open(name, dir)?,
         };
         let needed = block_size.next_multiple_of(backend.info().alignment());
         if capacity < needed {
@@ -78,7 +80,7 @@ pub(super) fn build(
         }
         builder = builder.tier(backend, capacity);
     }
-    if let Some(available) = BackendName::Host.available(dir)
+    if let Some(available) = backends::available(BackendName::Host, dir)
         && resident as u64 > available
     {
         return Err(Failure::input(format!(
@@ -99,7 +101,7 @@ fn sized(
     let to_usize = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
     if given.is_empty() {
         let small = |(name, usual): (BackendName, usize)| {
-            let spare = name.available(dir).map_or(usize::MAX, to_usize) / 4;
+            let spare = backends::available(name, dir).map_or(usize::MAX, to_usize) / 4;
             (name, usual.max(block_size * 4).min(spare))
         };
         let usual = [
@@ -109,9 +111,14 @@ fn sized(
         return Ok(usual.map(small).to_vec());
     }
     let mut names: Vec<_> = given.iter().map(|tier| tier.name).collect();
-    backends::resolve_pinned(&mut names);
+    BackendName::resolve_pinned(&mut names);
     let tiers = names.into_iter().zip(given);
     tiers
-        .map(|(name, tier)| Ok((name, to_usize(name.resolve(tier.size, dir)?))))
+        .map(|(name, tier)| {
+            Ok((
+                name,
+                to_usize(name.resolve(tier.size, dir).map_err(Failure::input)?),
+            ))
+        })
         .collect()
 }

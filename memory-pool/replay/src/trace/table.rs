@@ -1,5 +1,7 @@
 //! The two CSV formats: this project's own, and the log of RMM's logging adaptor.
 
+use std::collections::HashSet;
+
 use csv::StringRecord;
 
 use super::builder::Builder;
@@ -47,13 +49,32 @@ pub(super) fn read(mut lines: Lines<'_>) -> Result<Trace, Failure> {
     let mut builder = Builder::new(format.into(), "line");
     let mut records = Records::new(lines, header.delimiter);
     let mut record = StringRecord::new();
-    while records.read(&mut record)? {
-        header
-            .check_width(&record, records.is_unterminated())
-            .and_then(|()| header.apply(&record, records.line(), &mut builder))
+    let mut pointers = HashSet::new();
+    while read_filled(&mut records, &mut record)? {
+        let line = records.line();
+        if let Some(cause) = header.truncation(&record, records.is_unterminated()) {
+            let failure = records.failure(cause);
+            // RMM buffers its log, so that of a killed program stops in the middle of a line.
+            if header.format == Format::Own || read_filled(&mut records, &mut record)? {
+                return Err(failure);
+            }
+            builder.note(format!("left out line {line}, where the log is cut short"));
+            break;
+        }
+        (header.apply(&record, line, &mut builder, &mut pointers))
             .map_err(|cause| records.failure(cause))?;
     }
     Ok(builder.finish())
+}
+
+/// Reads the next record that is more than delimiters, or answers `false` at the end.
+fn read_filled(records: &mut Records<'_>, record: &mut StringRecord) -> Result<bool, Failure> {
+    while records.read(record)? {
+        if !record.iter().all(is_blank) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn find_header(lines: &mut Lines<'_>) -> Result<Header, Failure> {
@@ -121,26 +142,54 @@ fn clean(field: &str) -> &str {
     field.trim_matches(is_padding)
 }
 
+fn is_blank(field: &str) -> bool {
+    clean(field).is_empty()
+}
+
+/// A label may have quotes of its own, so they count as padding only where they follow some.
+fn clean_label(field: &str) -> &str {
+    if field.starts_with(char::is_whitespace) {
+        clean(field)
+    } else {
+        field.trim_end()
+    }
+}
+
+fn is_hexadecimal(text: &str) -> bool {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    u64::from_str_radix(digits.unwrap_or(text), 16).is_ok()
+}
+
 impl Header {
-    fn check_width(&self, record: &StringRecord, is_unterminated: bool) -> Result<(), String> {
+    /// Why the record is taken to be cut short, if it is.
+    fn truncation(&self, record: &StringRecord, is_unterminated: bool) -> Option<String> {
         let (found, expected) = (record.len(), self.columns);
-        let is_blank = |field| clean(field).is_empty();
         // Some writers leave out empty fields at the end of a row, but they finish the line.
         let lacks_fields = self.required.iter().any(|&column| column >= found)
             || is_unterminated && (found < expected || is_blank(&record[self.required[2]]));
-        if lacks_fields && !record.iter().all(is_blank) {
+        // A spreadsheet pads a cut line with empty fields, and RMM always writes a size and a stream.
+        let size_column = self.required[2];
+        let is_padded = self.format == Format::Rmm
+            && self.stream > Some(size_column)
+            && record.iter().skip(size_column).all(is_blank);
+        (lacks_fields || is_padded).then(|| {
             let filled = record.iter().filter(|field| !is_blank(field)).count();
-            return Err(format!(
-                "truncated line: it has {filled} of the header's {expected} fields"
-            ));
-        }
+            format!("truncated line: it has {filled} of the header's {expected} fields")
+        })
+    }
+
+    /// `pointers` has every pointer that an RMM log has named so far.
+    fn apply(
+        &self,
+        record: &StringRecord,
+        line: u64,
+        builder: &mut Builder,
+        pointers: &mut HashSet<Box<str>>,
+    ) -> Result<(), String> {
+        let (found, expected) = (record.len(), self.columns);
         if !record.iter().skip(expected).all(is_blank) {
             return Err(format!("{found} fields, but the header has {expected}"));
         }
-        Ok(())
-    }
-
-    fn apply(&self, record: &StringRecord, line: u64, builder: &mut Builder) -> Result<(), String> {
         let fields = self
             .required
             .map(|column| record.get(column).map_or("", clean));
@@ -150,14 +199,27 @@ impl Header {
             .iter()
             .zip(names)
             .all(|(field, name)| field.eq_ignore_ascii_case(name));
-        if is_header || record.iter().all(|field| clean(field).is_empty()) {
+        if is_header {
             return Ok(());
         }
         let [event, id, size] = fields;
         let is = |word: &str| event.eq_ignore_ascii_case(word);
         let is_rmm = self.format == Format::Rmm;
-        // RMM logs refused and empty requests with a null pointer. Neither holds memory.
-        if is_rmm && (is("allocate failure") || matches!(id, "(nil)" | "0x0" | "0")) {
+        let bytes = || byte_count(size, self.delimiter == b',');
+        let optional = |column: Option<usize>| column.and_then(|i| record.get(i)).unwrap_or("");
+        let (stream, label) = (
+            clean(optional(self.stream)),
+            clean_label(optional(self.label)),
+        );
+        if is_rmm && is("allocate failure") {
+            return builder.failed_request(bytes()?, label, stream, line);
+        }
+        // RMM logs an empty request with a null pointer.
+        if is_rmm
+            && ["(nil)", "0x0", "0"]
+                .iter()
+                .any(|null| id.eq_ignore_ascii_case(null))
+        {
             return Ok(());
         }
         let is_free = is("free") || is("deallocate");
@@ -170,10 +232,12 @@ impl Header {
         if id.is_empty() {
             return Err(format!("the {} is missing", names[1]));
         }
-        let bytes = || byte_count(size, self.delimiter == b',');
-        let optional = |column: Option<usize>| column.and_then(|i| record.get(i)).unwrap_or("");
-        let stream = clean(optional(self.stream));
+        let is_new_pointer = is_rmm && !pointers.contains(id) && pointers.insert(id.into());
         if is_free {
+            // Logging can be turned on at any time, and then older blocks show only as frees.
+            if is_new_pointer && is_hexadecimal(id) {
+                builder.allocate_earlier(id, bytes()?, None, stream)?;
+            }
             let stated = if size.is_empty() { 0 } else { bytes()? };
             builder.free(
                 id,
@@ -181,7 +245,7 @@ impl Header {
                 stream,
             )
         } else {
-            builder.allocate(id, bytes()?, optional(self.label), stream, line)
+            builder.allocate(id, bytes()?, label, stream, line)
         }
     }
 }
