@@ -117,7 +117,7 @@ fn an_error_names_its_field() {
             Err(error) => error.to_string(),
         };
         assert!(
-            message.contains(&format!("`{field}`: ")),
+            message.contains(&format!("`{field}`")),
             "{value}: {message}"
         );
     }

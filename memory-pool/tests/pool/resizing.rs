@@ -150,6 +150,18 @@ fn what_is_cut_off_waits_for_the_blocks_stream() {
 }
 
 #[test]
+fn a_block_on_disk_moves_with_all_its_bytes() {
+    let disk = Memory::new(memory_disk::DiskBackend::new(std::env::temp_dir()).unwrap());
+    let words: Vec<u32> = (0..700_001).collect();
+    let mut block = disk.alloc_array::<u32>(words.len()).unwrap();
+    block.write_at(0, &words).unwrap();
+    block.resize(4 * MIB).unwrap();
+    let mut read = vec![0; words.len()];
+    block.read_at(0, &mut read).unwrap();
+    assert!(read == words);
+}
+
+#[test]
 fn an_arena_resizes_in_place() {
     let storage = Memory::new(HostBackend::new()).alloc(MIB).unwrap();
     let memory = ArenaAllocator::new(storage, 4 * KIB).unwrap().memory();

@@ -4,7 +4,12 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
 use super::Block;
-use crate::{Allocation, MemoryDescriptor, RegionExt, Request, Result, StreamSet, copy};
+use crate::{
+    Allocation, MemoryDescriptor, Move, Region, RegionExt, Request, Result, StreamSet, copy,
+};
+
+/// Memory with no route to itself, such as a disk's, is copied through the heap in such pieces.
+const STAGING_BYTES: usize = 1 << 20;
 
 impl Block {
     /// Changes the size to `size` bytes, at the backend's own alignment. See
@@ -96,7 +101,7 @@ impl Block {
         // request's stream may be using it.
         let mut new = unsafe { Self::new(allocation, streams, self.state.clone()) };
         let kept = self.size().min(new.size());
-        copy(&self.part(0, kept)?, &mut new.part_mut(0, kept)?)?;
+        self.copy_front(&mut new, kept)?;
         if request.is_zeroed() && !allocation.is_zeroed() {
             new.clear_from(kept)?;
         }
@@ -105,6 +110,19 @@ impl Block {
             new.streams.insert(&stream);
         }
         *self = new;
+        Ok(())
+    }
+
+    fn copy_front(&self, to: &mut Self, size: usize) -> Result<()> {
+        if Move::new(self.span(), to.span()).has_route() {
+            return copy(&self.part(0, size)?, &mut to.part_mut(0, size)?);
+        }
+        let mut staging = vec![0u8; size.min(STAGING_BYTES)];
+        for offset in (0..size).step_by(STAGING_BYTES) {
+            let piece = &mut staging[..STAGING_BYTES.min(size - offset)];
+            self.read_at(offset, piece)?;
+            to.write_at(offset, piece)?;
+        }
         Ok(())
     }
 
