@@ -104,6 +104,7 @@ impl AddressAllocator {
         // The caller still has the address after a panic in a `Reclaim`, so the block must stay.
         let outcome = catch_unwind(AssertUnwindSafe(|| block.resize_with(request)));
         let addr = match outcome {
+            Ok(Ok(())) if self.is_on_disk && addr.is_multiple_of(request.align()) => addr,
             Ok(Ok(())) => self.address_of(&block, &request),
             _ => addr,
         };

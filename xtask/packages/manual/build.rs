@@ -15,6 +15,8 @@ fn main() -> io::Result<()> {
     for page in pages
         .iter()
         .filter(|page| page.extension().is_some_and(|extension| extension == "md"))
+        // Its own crate runs this page, since nothing else may build DataFusion.
+        .filter(|page| !page.ends_with("datafusion.md"))
     {
         let name = page
             .file_stem()

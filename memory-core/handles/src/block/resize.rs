@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::Block;
 use crate::{
-    Allocation, MemoryDescriptor, Move, Region, RegionExt, Request, Result, StreamSet, copy,
+    Allocation, ErrorKind, MemoryDescriptor, Move, Region, RegionExt, Request, Result, StreamSet,
+    copy,
 };
 
 /// Memory with no route to itself, such as a disk's, is copied through the heap in such pieces.
@@ -33,8 +34,8 @@ impl Block {
     ///
     /// Where the backend cannot resize the memory, a new block is allocated and the bytes are
     /// copied, which waits for the streams that use them. On failure the size and the bytes are as
-    /// they were. Shrinking cannot fail if the block has the request's alignment: with no room for
-    /// a smaller block, it keeps all its memory until it is dropped or resized again.
+    /// they were. Shrinking needs no room if the block has the request's alignment: when a smaller
+    /// block cannot be had, it keeps all its memory until it is dropped or resized again.
     pub fn resize_with(&mut self, request: Request<'_>) -> Result<()> {
         request.check()?;
         let (request, old_size) = (request.with_label(self.label()), self.size());
@@ -51,8 +52,11 @@ impl Block {
             // Waiting for a second block would be slower than keeping this one.
             let at_once = Request::new(request.size()).with_align(request.align());
             let at_once = request.stream().map_or(at_once, |it| at_once.on_stream(it));
-            if self.relocate(at_once.with_label(self.label())).is_err() {
-                self.truncate(request.size());
+            match self.relocate(at_once.with_label(self.label())) {
+                Err(error) if error.kind() != ErrorKind::Unavailable => {
+                    self.truncate(request.size())
+                }
+                outcome => outcome?,
             }
         }
         request.stream().inspect(|it| self.streams.insert(it));
