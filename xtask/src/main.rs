@@ -5,11 +5,14 @@ mod demo;
 mod features;
 mod fetch;
 mod fuzz;
+mod install_c;
 mod packages;
 mod shell;
 mod sim;
 mod test;
 mod test_abi;
+mod test_c;
+mod test_datafusion;
 mod test_dlpack;
 mod test_gpu;
 mod test_install;
@@ -43,6 +46,12 @@ enum Task {
     TestNixl,
     /// Exchange tensors with NumPy through DLPack, and check our layouts against dlpack.h
     TestDlpack,
+    /// Build C and C++ programs on the installed library, and run them under AddressSanitizer
+    TestC(test_c::Args),
+    /// Run a DataFusion sort under a budget that it shares with a cache
+    TestDatafusion,
+    /// Install the C library, its header and its pkg-config file
+    InstallC(install_c::Args),
     /// Use the crates from outside the checkout
     TestInstall,
     /// Check that today's crates keep the API, the commands and the files of every release
@@ -64,6 +73,9 @@ fn main() -> ExitCode {
         Task::TestNuma(args) => test_numa::run(&args),
         Task::TestNixl => test_nixl::run(),
         Task::TestDlpack => test_dlpack::run(),
+        Task::TestC(args) => test_c::run(&args),
+        Task::TestDatafusion => test_datafusion::run(),
+        Task::InstallC(args) => install_c::run(&args),
         Task::TestInstall => test_install::run(),
         Task::TestRelease(args) => test_release::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),

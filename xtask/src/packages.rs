@@ -20,6 +20,23 @@ pub fn published(workspace: &Path) -> Result<Vec<Value>> {
         .collect())
 }
 
+/// The packages in `integrations/`, each of which is a workspace of its own.
+pub fn integrations(workspace: &Path) -> Result<Vec<Value>> {
+    let mut all = Vec::new();
+    for entry in workspace
+        .join("integrations")
+        .read_dir()
+        .into_iter()
+        .flatten()
+    {
+        let folder = entry?.path();
+        if folder.join("Cargo.toml").exists() {
+            all.extend(published(&folder)?);
+        }
+    }
+    Ok(all)
+}
+
 /// The name of a package, a dependency or a target.
 pub fn name(package: &Value) -> &str {
     package["name"].as_str().unwrap_or_default()

@@ -10,8 +10,9 @@ use anyhow::{Context, Result};
 
 use crate::{demo, shell};
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 13] = [
     "device-pools",
+    "c",
     "streams",
     "traces",
     "churn",
@@ -61,17 +62,20 @@ pub fn run(args: &Args) -> Result<()> {
     if is_chosen("kv") {
         bench.arg("--replay").arg(demo::build_replay()?);
     }
-    if is_chosen("device-pools") {
-        for peer in [peers::RMM, peers::UMF] {
-            match peer.fetch() {
-                Ok(wheels) => bench
-                    .arg(format!("--{}", peer.name))
-                    .arg(peer.build(&wheels, &out)?),
-                Err(missing) => bench
-                    .arg("--note")
-                    .arg(format!("Skipped `{}`: {missing}.", peer.name)),
-            };
-        }
+    for (peer, is_needed) in [
+        (peers::RMM, is_chosen("device-pools") || is_chosen("c")),
+        (peers::UMF, is_chosen("device-pools")),
+        (peers::HETMEM, is_chosen("c")),
+    ] {
+        match is_needed.then(|| peer.fetch()) {
+            Some(Ok(wheels)) => bench
+                .arg(format!("--{}", peer.name))
+                .arg(peer.build(&wheels, &out)?),
+            Some(Err(missing)) => bench
+                .arg("--note")
+                .arg(format!("Skipped `{}`: {missing}.", peer.name)),
+            None => continue,
+        };
     }
     shell::run(&mut bench)?;
     println!("The table and the chart are in {}", out.display());

@@ -1,4 +1,4 @@
-//! Building RMM and UMF, from their makers' wheels, into libraries that the benchmark loads.
+//! Building RMM and UMF, from their makers' wheels, and our C library, into libraries that the benchmark loads.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::{fetch, shell};
+use crate::{fetch, install_c, shell};
 
 pub struct Peer {
     /// The name of its source file and of its option in the benchmark.
@@ -62,6 +62,12 @@ pub const UMF: Peer = Peer {
     ],
 };
 
+/// Our own C library, called in the same way as the peers.
+pub const HETMEM: Peer = Peer {
+    name: "hetmem",
+    wheels: &[],
+};
+
 impl Peer {
     /// The folders of its wheels. The error names what this machine lacks.
     pub fn fetch(&self) -> Result<Vec<PathBuf>> {
@@ -105,6 +111,15 @@ impl Peer {
                     .args(["-Xlinker", "-rpath", "-Xlinker"]);
                 compile.args(library.parent());
             }
+        }
+        if self.name == HETMEM.name {
+            let prefix = out.join("hetmem");
+            install_c::install(&prefix, "release")?;
+            compile.arg("-isystem").arg(prefix.join("include"));
+            compile.arg(prefix.join("lib/libhetmem.so"));
+            compile
+                .args(["-Xlinker", "-rpath", "-Xlinker"])
+                .arg(prefix.join("lib"));
         }
         eprintln!("building {}", self.name);
         shell::run(&mut compile)?;

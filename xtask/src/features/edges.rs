@@ -154,6 +154,10 @@ pub fn check(published: &[Value], workspace: &Path) -> Result<()> {
                 (!is_allowed).then(|| format!("{name} may not depend on {to} in this way")),
             );
         }
+        // What an integration builds is up to the library that it serves.
+        if folder.starts_with("integrations/") {
+            continue;
+        }
         let tree = shell::output(
             shell::cargo(&format!(
                 "tree --package {name} --edges normal,build --prefix none"

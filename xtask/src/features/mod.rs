@@ -31,14 +31,15 @@ pub fn run(args: &Args) -> Result<()> {
         .unwrap_or(shell::root());
     let workspace = workspace.canonicalize()?;
     let published = packages::published(&workspace)?;
+    let all = [published.clone(), packages::integrations(&workspace)?].concat();
     if args.circles.is_some() {
-        return circles::check(&published);
+        return circles::check(&all);
     }
-    edges::check(&published, &workspace)?;
+    edges::check(&all, &workspace)?;
     if args.edges.is_some() {
         return Ok(());
     }
-    circles::check(&published)?;
+    circles::check(&all)?;
     check_features(&published)
 }
 

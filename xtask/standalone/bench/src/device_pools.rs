@@ -14,7 +14,7 @@ use crate::measure::{Round, Row, Target};
 use crate::replay::{self, Trace};
 use crate::{Report, device};
 
-const RMM: &str = "RMM's pool, sized in advance";
+pub const RMM: &str = "RMM's pool, sized in advance";
 const UMF: &str = "UMF's disjoint pool";
 
 pub fn run(report: &mut Report) -> Result<()> {

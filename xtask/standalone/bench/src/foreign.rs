@@ -19,7 +19,7 @@ pub struct ForeignPool {
     free: Free,
 }
 
-// SAFETY: RMM's pool and UMF's are both thread-safe.
+// SAFETY: RMM's pool, UMF's and ours are all thread-safe.
 unsafe impl Sync for ForeignPool {}
 
 pub struct ForeignBlock<'a>(&'a ForeignPool, NonNull<c_void>, usize);

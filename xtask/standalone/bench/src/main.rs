@@ -2,6 +2,7 @@
 
 mod allocators;
 mod blocks;
+mod c_library;
 mod chart;
 mod churn;
 mod copy;
@@ -35,6 +36,7 @@ type Benchmark = fn(&mut Report) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("device-pools", device_pools::run),
+    ("c", c_library::run),
     ("streams", streams::run),
     ("traces", traces::run),
     ("churn", churn::run),
@@ -71,6 +73,9 @@ struct Args {
     /// The library made from `peers/umf.cpp`
     #[arg(long)]
     umf: Option<PathBuf>,
+    /// The library made from `peers/hetmem.cpp`
+    #[arg(long)]
+    hetmem: Option<PathBuf>,
     /// A line for the notes under the table
     #[arg(long)]
     note: Vec<String>,
@@ -88,6 +93,7 @@ fn main() -> Result<()> {
         replay: args.replay,
         rmm: args.rmm,
         umf: args.umf,
+        hetmem: args.hetmem,
     };
     println!("{}", report::HEADER);
     for (_, run) in BENCHMARKS.iter().filter(|(name, _)| is_chosen(name)) {

@@ -23,6 +23,7 @@ pub struct Report {
     /// The libraries made from `peers/`, unless they could not be built.
     pub rmm: Option<PathBuf>,
     pub umf: Option<PathBuf>,
+    pub hetmem: Option<PathBuf>,
 }
 
 impl Report {
