@@ -1,6 +1,7 @@
 //! Allocating for code that keeps only an address.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -65,12 +66,13 @@ impl AddressAllocator {
 
     /// Allocates, and returns the address. Where the CPU can address the memory, it is a pointer
     /// whose provenance is exposed, and whoever writes through it must leave every byte initialised.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, request: Request<'_>) -> Result<usize> {
         self.blocks.check_process("allocate")?;
-        let block = self.memory.alloc_with(request)?;
+        // As in `insert`, no destructor may take the block's address.
+        let block = ManuallyDrop::new(self.memory.alloc_with(request)?);
         let addr = self.address_of(&block, &request);
-        self.blocks.insert(addr, Entry::Owned(block));
+        (self.blocks).insert(addr, Entry::Owned(ManuallyDrop::into_inner(block)));
         Ok(addr)
     }
 
@@ -81,12 +83,14 @@ impl AddressAllocator {
         if self.blocks.is_inherited() {
             return Ok(());
         }
-        match (self.blocks.remove(addr), stream) {
-            (None, _) => Err(self.not_live("free", addr)),
-            (Some(Entry::Owned(block)), Some(stream)) => block.use_on(stream),
-            (Some(Entry::Shared(block)), Some(stream)) => block.use_on(stream),
-            (Some(_), None) => Ok(()),
-        }
+        let freed = match stream {
+            None => self.blocks.remove_and(addr, drop).map(Ok),
+            Some(stream) => self.blocks.remove_and(addr, |entry| match entry {
+                Entry::Owned(ref block) => block.use_on(stream),
+                Entry::Shared(ref block) => block.use_on(stream),
+            }),
+        };
+        freed.unwrap_or_else(|| Err(self.not_live("free", addr)))
     }
 
     /// Resizes the block at `addr` as [`Block::resize_with`] does, and returns its new address. On

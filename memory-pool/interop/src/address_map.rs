@@ -1,10 +1,10 @@
 //! A table from addresses to their owners, for many threads.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 
-use memory_core_handles::internal::spin::SpinLock;
+use memory_core_handles::internal::spin::{Guard, SpinLock};
 use memory_core_handles::internal::{ForkStamp, PerThread};
 use memory_core_handles::{Error, ErrorKind, Result};
 
@@ -69,18 +69,48 @@ impl<T: Send> AddressMap<T> {
     /// `addr` is not in the map.
     #[inline(always)]
     pub(crate) fn insert(&self, addr: usize, value: T) {
-        let mut own = self.own.get_or(Shard::new).map(SpinLock::lock);
-        if let Some(own) = own.take_if(|own| own.to_share > 0).as_mut() {
+        // Nothing may take the value's address, as a destructor or `HashMap::insert` would. It then
+        // stays in registers, where copying it through the stack took a quarter of the time.
+        let value = ManuallyDrop::new(value);
+        if let Entry::Vacant(place) = self.shard_for(addr).entries.entry(addr) {
+            place.insert(ManuallyDrop::into_inner(value));
+        }
+    }
+
+    #[inline(always)]
+    fn shard_for(&self, addr: usize) -> Guard<'_, Shard<T>> {
+        if let Some(own) = self.own.get_or(Shard::new) {
+            let mut own = own.lock();
+            if own.to_share == 0 {
+                return own;
+            }
             own.to_share -= 1;
         }
-        let mut shard = own.unwrap_or_else(|| self.shared(addr).lock());
-        // There is no old value, and saying so keeps its destructor out of this path.
-        mem::forget(shard.entries.insert(addr, value));
+        self.shared(addr).lock()
+    }
+
+    /// Removes the entry of `addr` and gives it to `then`, with no lock held. Each way of finding
+    /// it has its own call, so that the usual one need not pass the value through memory.
+    #[inline(always)]
+    pub(crate) fn remove_and<R>(&self, addr: usize, then: impl FnOnce(T) -> R) -> Option<R> {
+        if let Some(own) = self.own.get() {
+            let mut own = own.lock();
+            if let Some(value) = own.entries.remove(&addr) {
+                drop(own);
+                return Some(then(value));
+            }
+        }
+        self.remove_elsewhere_and(addr, then)
+    }
+
+    #[inline(never)]
+    fn remove_elsewhere_and<R>(&self, addr: usize, then: impl FnOnce(T) -> R) -> Option<R> {
+        self.search(addr, |entries| entries.remove(&addr)).map(then)
     }
 
     #[inline(always)]
     pub(crate) fn remove(&self, addr: usize) -> Option<T> {
-        self.find(addr, |entries| entries.remove(&addr))
+        self.remove_and(addr, |value| value)
     }
 
     /// Shows `look` the shards that may have `addr`, each under its lock, until it finds something.

@@ -1,6 +1,6 @@
 //! Arrow buffers from blocks.
 
-use arrow::array::{Array, Int64Array};
+use arrow::array::Int64Array;
 use hetmem_datafusion::{into_buffer, into_scalar_buffer};
 use memory_core::prelude::*;
 use memory_host::HostBackend;
