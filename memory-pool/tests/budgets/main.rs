@@ -2,6 +2,8 @@
 #![cfg(all(feature = "telemetry", not(loom)))]
 
 mod callbacks;
+#[cfg(feature = "stack")]
+mod configs;
 mod executor;
 mod fork;
 mod futures;
@@ -9,6 +11,7 @@ mod metrics;
 mod order;
 mod pools;
 mod queries;
+mod resizing;
 mod stacks;
 mod starvation;
 mod subscribers;
