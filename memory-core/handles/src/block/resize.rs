@@ -37,6 +37,7 @@ impl Block {
     /// they were. Shrinking needs no room if the block has the request's alignment: when a smaller
     /// block cannot be had, it keeps all its memory until it is dropped or resized again.
     pub fn resize_with(&mut self, request: Request<'_>) -> Result<()> {
+        let request = request.started();
         request.check()?;
         let (request, old_size) = (request.with_label(self.label()), self.size());
         let can_stay = request.size() <= old_size && self.addr().is_multiple_of(request.align());
