@@ -13,6 +13,7 @@ mod holders;
 mod limits;
 mod model;
 mod panics;
+mod resizing;
 mod streams;
 mod threads;
 mod waste;

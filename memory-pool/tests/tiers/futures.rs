@@ -228,15 +228,17 @@ impl EvictionPolicy for CountedUses {
 }
 
 #[test]
-fn requests_that_pins_keep_out_are_not_tried_again_until_something_is_released() {
-    for is_future in [false, true] {
+fn requests_that_are_kept_out_are_not_tried_again_until_something_is_released() {
+    for (is_future, is_pinned) in [(false, true), (true, true), (true, false)] {
         let uses = Arc::new(AtomicUsize::new(0));
         let policy = CountedUses(Lru::new(), uses.clone());
-        let tiers = on_demand().tier(HostBackend::new(), 2 * UNIT);
-        let tiers = tiers.tier_with_policy(HostBackend::new(), 8 * UNIT, policy);
+        let tiers = on_demand().tier(HostBackend::new(), 4 * UNIT);
+        let tiers = tiers.tier_with_policy(HostBackend::new(), 3 * UNIT, policy);
         let tiers = tiers.build().unwrap();
         let buffers = units(&tiers, 2, Discardable);
-        let held = tiers.alloc_all([UNIT; 2], Kept, HOW).unwrap();
+        // With no pin it stays too, since it is too large for the tier below.
+        let pin = tiers.alloc(4 * UNIT).unwrap();
+        let held = (pin.buffer(), is_pinned.then_some(pin));
 
         let mut first = pin!(buffers[0].read_async(HOW));
         assert!(poll_once(first.as_mut()).is_pending());
@@ -251,7 +253,7 @@ fn requests_that_pins_keep_out_are_not_tried_again_until_something_is_released()
         assert!(error.is_err());
         drop(held);
         assert_holds(&on_one_thread(first).unwrap(), 0);
-        assert!(uses.load(SeqCst) < 100, "{uses:?} {is_future}");
+        assert!(uses.load(SeqCst) < 100, "{uses:?} {is_future} {is_pinned}");
     }
 }
 

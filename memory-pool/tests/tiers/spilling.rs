@@ -194,3 +194,21 @@ fn a_victim_that_finds_no_room_below_does_not_keep_taking_that_of_the_next() {
     assert_eq!(places(&buffers), [Some(0), Some(1)]);
     assert_intact(&buffers);
 }
+
+#[test]
+fn a_victim_that_finds_no_room_below_leaves_that_of_another_tiers_victim_alone() {
+    let tiers = Tiers::builder()
+        .watermarks(0.0, 0.0)
+        .tier(HostBackend::new(), 256 * KIB);
+    let tiers = tiers
+        .tier(HostBackend::new(), 32 * KIB)
+        .tier(Device::new(), 128 * KIB);
+    let tiers = tiers.build().unwrap();
+    let buffers = [(2, 1), (0, 100), (1, 16)].map(|(tier, size)| {
+        let how = PinOptions::new().with_tiers([tier]);
+        let buffer = tiers.alloc_with(size * KIB, Kept, how).unwrap().unpin();
+        tiers.settle(AMPLE).unwrap();
+        buffer
+    });
+    assert_eq!(places(&buffers), [Some(2), Some(0), Some(2)]);
+}

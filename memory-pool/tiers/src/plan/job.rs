@@ -102,6 +102,9 @@ impl Job {
     pub(super) fn finish(self, state: &mut State, outcome: Result<()>) {
         let Self { work, streams, .. } = self;
         let failure = outcome.err();
+        // Growing and compacting free no buffer, so they help nobody who is waiting for holders.
+        state.releases += u64::from(matches!(work, Work::Copy { .. }));
+        state.changed = true;
         match work {
             Work::Copy { copies, is_spill } => {
                 for copy in &copies {
@@ -146,7 +149,6 @@ impl Job {
                 }
             }
         }
-        state.note_release();
     }
 }
 

@@ -40,8 +40,6 @@ pub(crate) struct State {
     pub(crate) failures: HashMap<Id, Error>,
     /// Counts the events after which a request that got no room might get some.
     pub(crate) releases: u64,
-    /// Counts the attempts that got no room.
-    pub(crate) refusals: u64,
     /// A lock has ended on a buffer for which a request is waiting.
     pub(crate) has_unlocked: bool,
     /// Something has happened that may call for new decisions.
@@ -60,7 +58,6 @@ impl State {
             stuck_frees: Vec::new(),
             failures: HashMap::new(),
             releases: 0,
-            refusals: 0,
             has_unlocked: false,
             changed: false,
         }
