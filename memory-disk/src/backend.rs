@@ -23,8 +23,6 @@ use crate::{DiskOptions, Fallback, IoMode};
 /// Addresses are offsets in the file. Space is reserved when it is allocated or committed, so a
 /// full disk is an [`ErrorKind::OutOfMemory`] then, and goes back to the file system on release.
 /// That costs a system call each way: put a pool on top for many small blocks.
-///
-/// A forked child cannot use the backend, and dropping it or its blocks there changes nothing.
 pub struct DiskBackend {
     info: BackendInfo,
     transfer: FileTransfer,

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use memory_core_handles::internal::{ForkStamp, lock};
+use memory_core_handles::internal::{ForkStamp, PerProcess, lock};
 use memory_core_handles::{Error, ErrorKind, Need, Result, StorageKind};
 use memory_os::page_size;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -37,7 +37,7 @@ pub(crate) struct DiskFile {
     /// The unit in which the file system gives and takes back space.
     block: usize,
     sector_locks: SectorLocks,
-    fallbacks: Mutex<Vec<Fallback>>,
+    fallbacks: PerProcess<Mutex<Vec<Fallback>>>,
     stamp: ForkStamp,
 }
 
@@ -76,7 +76,7 @@ impl DiskFile {
             },
             block,
             sector_locks: SectorLocks::default(),
-            fallbacks: Mutex::default(),
+            fallbacks: PerProcess::new(),
             stamp: ForkStamp::now(),
         })
     }
@@ -195,11 +195,11 @@ impl DiskFile {
     }
 
     pub(crate) fn check_owner(&self, operation: &'static str) -> Result<()> {
-        if self.is_inherited() {
-            let detail = "the file belongs to the process that this one was forked from";
-            return Err(Error::new(ErrorKind::Unavailable, operation, detail).with_backend(NAME));
-        }
-        Ok(())
+        (self.stamp.check(operation)).map_err(|error| error.with_backend(NAME))
+    }
+
+    pub(crate) fn process(&self) -> ForkStamp {
+        self.stamp
     }
 
     pub(crate) fn is_writable(&self) -> bool {
@@ -215,7 +215,7 @@ impl DiskFile {
     }
 
     pub(crate) fn record_fallback(&self, fallback: Fallback) {
-        let mut noted = lock(&self.fallbacks);
+        let mut noted = lock(self.fallbacks.get_or_default());
         if !noted.contains(&fallback) {
             noted.push(fallback);
             drop(noted);
@@ -224,11 +224,11 @@ impl DiskFile {
     }
 
     pub(crate) fn fell_back(&self, fallback: Fallback) -> bool {
-        lock(&self.fallbacks).contains(&fallback)
+        lock(self.fallbacks.get_or_default()).contains(&fallback)
     }
 
     pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
-        lock(&self.fallbacks).clone()
+        lock(self.fallbacks.get_or_default()).clone()
     }
 
     pub(crate) fn error(&self, operation: &'static str, cause: &io::Error) -> Error {

@@ -41,8 +41,7 @@ const CACHED: DiskOptions = DiskOptions {
 };
 
 impl MappedFile {
-    /// Maps a [`DiskStorage::scratch`] file. A forked child shares its pages, and must not write
-    /// them.
+    /// Maps a [`DiskStorage::scratch`] file.
     pub fn scratch(folder: impl AsRef<Path>, size: usize) -> Result<Self> {
         Self::map(DiskStorage::scratch_with(folder, size, CACHED)?)
     }
@@ -96,7 +95,8 @@ impl MappedFile {
 }
 
 // SAFETY: a named file is its storage. A scratch file is reachable only through this value, whose
-// mapping covers it, has space behind every page and lives as long as the value.
+// mapping covers it, has space behind every page and lives as long as the value. A forked
+// child, which shares the pages, gets no access to them.
 unsafe impl Region for MappedFile {
     fn span(&self) -> Span<'_> {
         if self.path().is_some() {
@@ -104,6 +104,7 @@ unsafe impl Region for MappedFile {
         }
         let (addr, size) = (self.as_ptr().expose_provenance(), self.storage.size());
         Span::new(addr, size, StorageKind::System, Access::Direct)
+            .made_by(self.storage.file().process(), false)
     }
 }
 

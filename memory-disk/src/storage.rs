@@ -213,6 +213,7 @@ unsafe impl Region for DiskStorage {
     fn span(&self) -> Span<'_> {
         Span::new(0, self.size, self.file().kind(), Access::Opaque)
             .with_transfer(Some(&self.transfer))
+            .made_by(self.file().process(), false)
     }
 }
 

@@ -82,6 +82,10 @@ impl Event {
         }
         let (context, stream) = (self.context(), self.stream.handle);
         let runtime = context.runtime;
+        // A thread of the parent may have been storing the outcome.
+        if let Err(inherited) = runtime.fork_stamp.check("wait") {
+            return Some(Progress::Failed(inherited));
+        }
         // Neither a copy stream nor the default stream is ever captured.
         let must_check = !context.capabilities.queries_in_capture
             && self.load.is_none()

@@ -66,6 +66,7 @@ unsafe impl Region for ExternalDeviceMemory {
         Span::new(self.address, self.size, kind, Access::Opaque)
             .with_transfer(Some(&self.transfer))
             .with_streams(Some(&self.streams))
+            .made_by(self.transfer.0.context.runtime.fork_stamp, false)
     }
 }
 

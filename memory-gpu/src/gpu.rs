@@ -81,6 +81,7 @@ impl Gpu {
     pub fn device_address<R: Region + ?Sized>(self, region: &R) -> Result<usize> {
         const OPERATION: &str = "find a device address";
         let (span, runtime) = (region.span(), self.context().runtime);
+        span.check_process(OPERATION)?;
         runtime.record_access(&span);
         match span.kind() {
             StorageKind::Pinned if span.size() == 0 => Ok(span.addr()),
@@ -109,6 +110,8 @@ impl Gpu {
         D: RegionMut + ?Sized,
     {
         let (native, src, dst) = (self.native(stream)?, src.span(), dst.span_mut());
+        // Sorting the copy takes locks.
+        self.context().check_usable("copy")?;
         if src.size() != dst.size() {
             let detail = format!("{src:?} and {dst:?} differ in size");
             return Err(self.context().invalid("copy", detail));

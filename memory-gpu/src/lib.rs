@@ -59,7 +59,7 @@ pub use gpu::{Gpu, open};
 pub use hints::{Advice, Location};
 pub use ipc::IpcHandle;
 pub use libloading::Library;
-pub use loading::{NO_DEVICE, cannot_start, open_library, start_error};
+pub use loading::{NO_DEVICE, StartedOnce, cannot_start, open_library, start_error};
 pub use once::get_or_try_init;
 pub use pinning::PinnedInPlace;
 pub use platform::Platform;

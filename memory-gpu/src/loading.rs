@@ -5,6 +5,7 @@ use std::error::Error as _;
 use std::mem::ManuallyDrop;
 
 use libloading::Library;
+use memory_core_handles::internal::{ForeignCalls, PerProcess};
 use memory_core_handles::{Error, ErrorKind, Result};
 
 use crate::abi::ERROR_NO_DEVICE;
@@ -13,6 +14,38 @@ use crate::function_table::CallError;
 
 /// The reason to give for a driver that starts and finds no device.
 pub const NO_DEVICE: &str = "there is no device";
+
+/// A driver that is started on first use, and never in a child of a process that has started it.
+/// Neither vendor's works there.
+#[derive(Debug, Default)]
+pub struct StartedOnce<T> {
+    started: PerProcess<T>,
+    starting: ForeignCalls,
+}
+
+impl<T> StartedOnce<T> {
+    /// One that has not been started.
+    pub const fn new() -> Self {
+        Self {
+            started: PerProcess::new(),
+            starting: ForeignCalls::new(),
+        }
+    }
+
+    /// The driver, started if need be. A failure is not remembered.
+    pub fn get_or_start(&self, start: impl FnOnce() -> Result<T>) -> Result<&T> {
+        if let Some(started) = self.started.get() {
+            return Ok(started);
+        }
+        let start = || self.starting.run(|| self.started.get_or_try_init(start));
+        let outcome = self.started.inherited().is_none().then(start).flatten();
+        outcome.unwrap_or_else(|| {
+            Err(cannot_start(
+                "it was started before this process was forked; fork first, or spawn a new program",
+            ))
+        })
+    }
+}
 
 /// Loads the first of `names` that can be loaded, for good. The error lists why each could not be.
 ///

@@ -107,6 +107,7 @@ unsafe impl<R: RegionMut> Region for PinnedInPlace<R> {
         Span::new(self.address, self.size, StorageKind::Pinned, self.access)
             .with_transfer(Some(&memory_os::CpuTransfer))
             .with_streams(Some(&self.streams))
+            .made_by(self.context.runtime.fork_stamp, false)
     }
 }
 

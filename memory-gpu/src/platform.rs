@@ -6,6 +6,7 @@
 use std::fmt;
 use std::sync::OnceLock;
 
+use memory_core_handles::internal::PerProcess;
 use memory_core_handles::{Error, ErrorKind, Result, Stream};
 
 use crate::context::Context;
@@ -37,7 +38,7 @@ pub(crate) struct Device {
     pub(crate) unified: UnifiedQuota,
     pub(crate) imports: Imports,
     /// Stands for all of its streams.
-    pub(crate) all_streams: OnceLock<Stream>,
+    pub(crate) all_streams: PerProcess<Stream>,
 }
 
 impl Platform {
@@ -75,7 +76,7 @@ impl Platform {
                 peers: PeerAccess::default(),
                 unified: UnifiedQuota::default(),
                 imports: Imports::default(),
-                all_streams: OnceLock::new(),
+                all_streams: PerProcess::new(),
             })
         })
     }

@@ -34,7 +34,7 @@ pub struct Runtime {
     pub(crate) driver: &'static dyn Driver,
     pub(crate) vendor: &'static Vendor,
     allocations: AllocationMap,
-    fork_stamp: ForkStamp,
+    pub(crate) fork_stamp: ForkStamp,
     shut_down: AtomicBool,
 }
 

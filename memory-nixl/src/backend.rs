@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use memory_core_handles::internal::lock;
+use memory_core_handles::internal::{ForkStamp, lock};
 use memory_core_handles::{
     Allocation, Backend, BackendInfo, NixlDescriptor, Reclaim, Registration, Request, Result,
     Stream, StreamOrder, Transfer, VirtualMemory, delegate,
@@ -27,6 +27,7 @@ pub struct NixlBackend<B> {
     info: BackendInfo,
     /// By address.
     ranges: Mutex<BTreeMap<usize, NixlDescriptor>>,
+    process: ForkStamp,
 }
 
 impl<B: Backend> NixlBackend<B> {
@@ -38,7 +39,13 @@ impl<B: Backend> NixlBackend<B> {
             upstream: Arc::new(upstream),
             registrar: Box::new(registrar),
             ranges: Mutex::default(),
+            process: ForkStamp::now(),
         }
+    }
+
+    /// `None` in a forked child, which must leave its parent's registrations alone.
+    fn ranges(&self) -> Option<MutexGuard<'_, BTreeMap<usize, NixlDescriptor>>> {
+        (!self.process.is_inherited()).then(|| lock(&self.ranges))
     }
 
     /// Calls the registrar. If it panics, the memory may be registered, so the upstream is leaked.
@@ -67,6 +74,7 @@ unsafe impl<B: Backend> Backend for NixlBackend<B> {
     }
 
     unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+        self.process.check("allocate")?;
         let mut range = NixlDescriptor::of(self.info.kind(), 0, request.size())?;
         // A peer knows nothing of streams, so it must not get memory that one is still using.
         // SAFETY: the caller's duties are the same.
@@ -83,7 +91,7 @@ unsafe impl<B: Backend> Backend for NixlBackend<B> {
     }
 
     unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
-        let range = lock(&self.ranges).remove(&allocation.addr());
+        let range = (self.ranges()).and_then(|mut ranges| ranges.remove(&allocation.addr()));
         let deregister = |range| {
             // SAFETY: `allocate` registered the range, and it has just left the map.
             self.call_registrar(|registrar| unsafe { registrar.deregister(&range) })
@@ -106,7 +114,7 @@ unsafe impl<B: Backend> Backend for NixlBackend<B> {
 
 impl<B: Backend> Registration for NixlBackend<B> {
     fn descriptor(&self, addr: usize, size: usize) -> Option<NixlDescriptor> {
-        let ranges = lock(&self.ranges);
+        let ranges = self.ranges()?;
         let (start, range) = ranges.range(..=addr).next_back()?;
         range.narrow(addr - start, size)
     }

@@ -5,6 +5,7 @@ use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
 
+use memory_core_handles::internal::ForkStamp;
 use memory_core_handles::{
     Failed, MemoryDescriptor, NixlCompatible, NixlDescriptor, Region, RegionMut, Result, Span,
     StorageKind,
@@ -33,6 +34,7 @@ pub struct NixlRegistered<S: NixlCompatible + 'static> {
     storage: Option<ManuallyDrop<S>>,
     range: NixlDescriptor,
     registrar: Box<dyn NixlRegistrar>,
+    process: ForkStamp,
 }
 
 impl<S: NixlCompatible + 'static> NixlRegistered<S> {
@@ -41,6 +43,7 @@ impl<S: NixlCompatible + 'static> NixlRegistered<S> {
         // If the registrar panics it may have registered the range.
         let storage = ManuallyDrop::new(storage);
         let outcome = storage.nixl_range().and_then(|range| {
+            storage.span().check_process("register")?;
             if range.size != 0 {
                 // SAFETY: the storage stays where it is when moved, and is kept until `end`.
                 unsafe { registrar.register(&range) }?;
@@ -52,6 +55,7 @@ impl<S: NixlCompatible + 'static> NixlRegistered<S> {
                 storage: Some(storage),
                 range,
                 registrar: Box::new(registrar),
+                process: ForkStamp::now(),
             }),
             Err(error) => Err(Failed::new(error, Some(ManuallyDrop::into_inner(storage)))),
         }
@@ -64,11 +68,14 @@ impl<S: NixlCompatible + 'static> NixlRegistered<S> {
 
     fn end(&mut self) -> Option<Result<S>> {
         let storage = self.storage.take()?;
-        let ended = match self.range.size {
-            0 => Ok(()),
-            // SAFETY: `new` registered this range, and the storage can be taken only once.
-            _ => unsafe { self.registrar.deregister(&self.range) },
-        };
+        let ended = self
+            .process
+            .check("deregister")
+            .and_then(|()| match self.range.size {
+                0 => Ok(()),
+                // SAFETY: `new` registered this range, and the storage can be taken only once.
+                _ => unsafe { self.registrar.deregister(&self.range) },
+            });
         Some(ended.map(|()| ManuallyDrop::into_inner(storage)))
     }
 
@@ -88,6 +95,7 @@ unsafe impl<S: NixlCompatible + 'static> Region for NixlRegistered<S> {
     fn span(&self) -> Span<'_> {
         let span = self.storage().span();
         span.with_access(registered(span.access()))
+            .made_by(self.process, false)
     }
 }
 
@@ -97,6 +105,7 @@ unsafe impl<S: NixlCompatible + RegionMut + 'static> RegionMut for NixlRegistere
         let storage = self.storage.as_mut().expect("it is there until the end");
         let span = storage.span_mut();
         span.with_access(registered(span.access()))
+            .made_by(self.process, false)
     }
 }
 

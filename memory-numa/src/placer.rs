@@ -7,9 +7,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::OnceLock;
 
-use memory_core_handles::internal::ByteSize;
+use memory_core_handles::internal::{ByteSize, PerProcess};
 use memory_core_handles::{Error, ErrorKind, Need, NodeLen, PageType, Result};
 use memory_os::{Extent, Mapping, Placer, Policy, allowed_ids, node_headroom, page_size_of, sysfs};
 
@@ -24,7 +23,7 @@ pub(crate) struct NodePlacer {
     /// Names usable nodes only.
     placement: Placement,
     required: bool,
-    fallback: OnceLock<Error>,
+    fallback: PerProcess<Error>,
 }
 
 impl NodePlacer {
@@ -34,7 +33,7 @@ impl NodePlacer {
         let mut placer = Self {
             placement: placement.clone(),
             required: need != Need::Preferred,
-            fallback: OnceLock::new(),
+            fallback: PerProcess::new(),
         };
         let mut first = None;
         for node in placement.nodes_mut() {
@@ -66,7 +65,7 @@ impl NodePlacer {
     }
 
     pub(crate) fn fallback(&self) -> Option<&Error> {
-        self.fallback.get()
+        self.fallback.get().or(self.fallback.inherited())
     }
 
     /// Passes a failure on if the placement is required, and otherwise notes it.

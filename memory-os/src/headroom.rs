@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use memory_core_handles::internal::PerProcess;
 use memory_core_handles::{Error, ErrorKind, Result};
 
 use crate::{HostCapacity, MemInfo, NodeTable, allowed_ids, page_size, sysfs};
@@ -18,8 +18,16 @@ const RECHECK: usize = 256 << 20;
 
 /// Running totals of the bytes that were allowed, and of those since touched or given up. Their
 /// difference is memory that the kernel still reports as free but other threads are about to take.
-static CLAIMED: AtomicUsize = AtomicUsize::new(0);
-static RELEASED: AtomicUsize = AtomicUsize::new(0);
+#[derive(Default)]
+struct Totals {
+    claimed: AtomicUsize,
+    released: AtomicUsize,
+}
+
+fn totals() -> &'static Totals {
+    static TOTALS: PerProcess<Totals> = PerProcess::new();
+    TOTALS.get_or_default()
+}
 
 /// Headroom that is set aside for pages which are about to be faulted in.
 pub(crate) struct HeadroomClaim {
@@ -30,9 +38,10 @@ pub(crate) struct HeadroomClaim {
 impl HeadroomClaim {
     pub(crate) fn new(size: usize) -> Result<Self> {
         // Read before the headroom, so that bytes touched in between are counted twice, not missed.
-        let released = RELEASED.load(SeqCst);
+        let released = totals().released.load(SeqCst);
         let room = Headroom::now();
-        CLAIMED
+        totals()
+            .claimed
             .fetch_update(SeqCst, SeqCst, |claimed| {
                 let pending = claimed.wrapping_sub(released);
                 room.fits(pending.saturating_add(size))
@@ -47,7 +56,7 @@ impl HeadroomClaim {
 
     /// Records that `bytes` of it were touched, and fails if there is no headroom for more.
     pub(crate) fn record_populated(&self, bytes: usize) -> Result<()> {
-        RELEASED.fetch_add(bytes, SeqCst);
+        totals().released.fetch_add(bytes, SeqCst);
         let left = self.left.fetch_sub(bytes, SeqCst) - bytes;
         if left >= RECHECK && left % RECHECK < bytes {
             let room = Headroom::now();
@@ -61,7 +70,7 @@ impl HeadroomClaim {
 
 impl Drop for HeadroomClaim {
     fn drop(&mut self) {
-        RELEASED.fetch_add(*self.left.get_mut(), SeqCst);
+        totals().released.fetch_add(*self.left.get_mut(), SeqCst);
     }
 }
 
@@ -132,7 +141,7 @@ fn cpuset_headroom() -> Option<usize> {
 /// the kernel keeps for itself.
 pub fn node_headroom(node: u16) -> Option<usize> {
     // The watermarks hardly change, and the file is long on a machine with many CPUs.
-    static RESERVES: OnceLock<BTreeMap<u16, usize>> = OnceLock::new();
+    static RESERVES: PerProcess<BTreeMap<u16, usize>> = PerProcess::new();
     let reserves =
         RESERVES.get_or_init(|| reserved_pages(&sysfs::text("/proc/zoneinfo").unwrap_or_default()));
     let available =

@@ -6,8 +6,8 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memory_core_handles::{
-    Access, Allocation, Backend, BackendInfo, Error, ErrorKind, Granted, Need, PageType, Request,
-    Result, StorageKind, Stream, Transfer, VirtualMemory,
+    Access, Allocation, Backend, BackendInfo, Error, Granted, Need, PageType, Request, Result,
+    StorageKind, Stream, Transfer, VirtualMemory,
 };
 
 use crate::capacity::UNCOMMITTED_BYTES;
@@ -15,7 +15,7 @@ use crate::mapping::CommitAccounting;
 use crate::mlockall::{LockMode, future_lock_mode};
 use crate::pages::check_supported;
 use crate::{CpuTransfer, Extent, Mapping, page_size_of};
-use memory_core_handles::internal::ForkStamp;
+use memory_core_handles::internal::{ForkStamp, OnFork};
 
 /// The alignment that keeps two blocks of host memory off one cache line.
 pub const CACHE_LINE: usize = 64;
@@ -102,7 +102,11 @@ impl<P: Placer> MmapBackend<P> {
             tracing::warn!(backend = self.info.name(), %error, "falling back to smaller pages");
             return self.with_page_type(fallback_page_type(page_type).unwrap_or_default(), need);
         }
-        self.info = self.info.with_granularity(page_size_of(page_type));
+        let on_fork = match page_type.huge_size() {
+            Some(_) => OnFork::CopiedUnlessHuge,
+            None => OnFork::Copied,
+        };
+        self.info = (self.info.with_granularity(page_size_of(page_type))).with_on_fork(on_fork);
         self
     }
 
@@ -157,8 +161,9 @@ impl<P: Placer> MmapBackend<P> {
     }
 
     fn allocate_as(&self, page_type: PageType, request: &Request<'_>) -> Result<Allocation> {
-        let attempt =
-            Mapping::new(request.size(), request.align(), page_type).and_then(|mapping| {
+        let attempt = (self.check_process(page_type, "allocate"))
+            .and_then(|()| Mapping::new(request.size(), request.align(), page_type))
+            .and_then(|mapping| {
                 // SAFETY: the mapping is new.
                 let granted = unsafe { self.apply_page_options(mapping.extent(), request) }?;
                 Ok(into_allocation(mapping, request)
@@ -196,6 +201,12 @@ impl<P: Placer> MmapBackend<P> {
     /// A forked child does not inherit reserved huge pages; their addresses may have been reused.
     fn lost_ranges_in_fork(&self) -> bool {
         self.page_type.huge_size().is_some() && self.fork_stamp.is_inherited()
+    }
+
+    /// Blocks are told from their parent's by the process that made the backend, so a forked child
+    /// needs a backend of its own for reserved huge pages.
+    fn check_process(&self, page_type: PageType, operation: &'static str) -> Result<()> {
+        (page_type.huge_size()).map_or(Ok(()), |_| self.fork_stamp.check(operation))
     }
 
     fn with_backend_name(&self, error: Error) -> Error {
@@ -268,14 +279,8 @@ unsafe impl<P: Placer> VirtualMemory for MmapBackend<P> {
     }
 
     unsafe fn commit(&self, addr: usize, request: &Request<'_>) -> Result<Granted> {
-        if self.lost_ranges_in_fork() {
-            let detail = "a forked child needs a huge-page backend of its own";
-            return Err(self.with_backend_name(Error::new(
-                ErrorKind::Unavailable,
-                "commit",
-                detail,
-            )));
-        }
+        (self.check_process(self.page_type, "commit"))
+            .map_err(|error| self.with_backend_name(error))?;
         let pages = Extent::new(addr, request.size(), self.page_type);
         if self.commits_open_pages.load(Ordering::SeqCst) {
             pages.make_usable().map_err(|cause| {

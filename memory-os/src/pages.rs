@@ -2,9 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::path::Path;
-use std::sync::OnceLock;
 
-use memory_core_handles::internal::ByteSize;
+use memory_core_handles::internal::{ByteSize, PerProcess};
 use memory_core_handles::{Error, ErrorKind, PageType, Result};
 
 use crate::sysfs;
@@ -20,7 +19,7 @@ pub fn page_size() -> usize {
 
 /// The size of one page of this type, in bytes.
 pub fn page_size_of(page_type: PageType) -> usize {
-    static TRANSPARENT_SIZE: OnceLock<Option<usize>> = OnceLock::new();
+    static TRANSPARENT_SIZE: PerProcess<Option<usize>> = PerProcess::new();
     let huge = match page_type {
         PageType::TransparentHuge => {
             *TRANSPARENT_SIZE.get_or_init(|| sysfs::value(format!("{TRANSPARENT}/hpage_pmd_size")))

@@ -62,6 +62,12 @@ impl Granted {
         PageType::ALL.into_iter().find(stored).unwrap_or_default()
     }
 
+    /// One comparison, since the reserved page types come last.
+    #[inline]
+    pub(crate) fn has_reserved_pages(self) -> bool {
+        self.0 >> PAGE_TYPE_SHIFT >= PageType::Huge2MB as u32
+    }
+
     /// The NUMA node on which all of it was placed.
     pub fn node(self) -> Option<u16> {
         (self.0 & ON_NODE != 0).then_some((self.0 & NODE) as u16)

@@ -1,6 +1,6 @@
 //! How a backend describes itself.
 
-use crate::StorageKind;
+use crate::{Granted, StorageKind};
 
 /// What the CPU may do with memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +23,25 @@ impl Access {
     }
 }
 
+/// Whether a forked child gets a copy of its own of a backend's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnFork {
+    /// It does.
+    Copied,
+    /// It does, except of the allocations that are granted reserved huge pages.
+    CopiedUnlessHuge,
+    /// The memory is missing from the child, or shared with it.
+    NotCopied,
+}
+
+impl OnFork {
+    /// Whether a child gets a copy of an allocation that has these properties.
+    #[inline]
+    pub fn copies(self, granted: Granted) -> bool {
+        self != Self::NotCopied && !granted.has_reserved_pages()
+    }
+}
+
 /// The fixed facts of a backend. A wrapper usually returns those of its upstream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
@@ -34,6 +53,7 @@ pub struct BackendInfo {
     granularity: usize,
     is_one_region: bool,
     prefers_chunks: bool,
+    on_fork: OnFork,
 }
 
 impl BackendInfo {
@@ -48,6 +68,7 @@ impl BackendInfo {
             granularity: 1,
             is_one_region: false,
             prefers_chunks: false,
+            on_fork: OnFork::Copied,
         }
     }
 
@@ -81,6 +102,21 @@ impl BackendInfo {
     pub fn with_chunks_preferred(mut self, prefers_chunks: bool) -> Self {
         self.prefers_chunks = prefers_chunks;
         self
+    }
+
+    /// Says what a fork does with memory that looks like the host's ordinary memory.
+    #[doc(hidden)]
+    pub fn with_on_fork(mut self, on_fork: OnFork) -> Self {
+        self.on_fork = on_fork;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn on_fork(&self) -> OnFork {
+        match (self.kind, self.access) {
+            (StorageKind::System, Access::Direct) => self.on_fork,
+            _ => OnFork::NotCopied,
+        }
     }
 
     #[doc(hidden)]

@@ -1,8 +1,12 @@
 //! Names under which allocations are counted.
+#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{PoisonError, RwLock};
+use std::{fmt, iter, ptr};
+
+use crate::internal::PerProcess;
 
 /// A name under which allocations are counted, such as `"kv-cache"`.
 ///
@@ -17,10 +21,30 @@ struct Names {
     texts: Vec<&'static str>,
 }
 
-static NAMES: RwLock<Names> = RwLock::new(Names {
-    by_text: BTreeMap::new(),
-    texts: Vec::new(),
-});
+/// A link in the list of all texts, which is whole at every instant. A forked child builds its own
+/// [`Names`] from it.
+struct Text {
+    text: &'static str,
+    older: Option<&'static Text>,
+}
+
+static NEWEST: AtomicPtr<Text> = AtomicPtr::new(ptr::null_mut());
+
+fn newest() -> Option<&'static Text> {
+    // SAFETY: the pointer is null, or a leaked box that is never written again.
+    unsafe { NEWEST.load(Ordering::Acquire).as_ref() }
+}
+
+fn names() -> &'static RwLock<Names> {
+    static NAMES: PerProcess<RwLock<Names>> = PerProcess::new();
+    NAMES.get_or_init(|| {
+        let list = iter::successors(newest(), |link| link.older);
+        let mut texts: Vec<_> = list.map(|link| link.text).collect();
+        texts.reverse();
+        let by_text = texts.iter().copied().zip((1..).map(Label)).collect();
+        RwLock::new(Names { by_text, texts })
+    })
+}
 
 impl Label {
     /// The label of a request that names none. Its text is empty.
@@ -31,7 +55,7 @@ impl Label {
         if text.is_empty() {
             return Self::NONE;
         }
-        let mut names = NAMES.write().unwrap_or_else(PoisonError::into_inner);
+        let mut names = names().write().unwrap_or_else(PoisonError::into_inner);
         if let Some(&label) = names.by_text.get(text) {
             return label;
         }
@@ -39,6 +63,11 @@ impl Label {
             return Self::NONE;
         };
         let text: &'static str = String::leak(text.to_owned());
+        let older = newest();
+        NEWEST.store(
+            Box::into_raw(Box::new(Text { text, older })),
+            Ordering::Release,
+        );
         names.texts.push(text);
         names.by_text.insert(text, Self(index));
         Self(index)
@@ -49,7 +78,7 @@ impl Label {
         let Some(position) = self.index().checked_sub(1) else {
             return "";
         };
-        NAMES.read().unwrap_or_else(PoisonError::into_inner).texts[position]
+        names().read().unwrap_or_else(PoisonError::into_inner).texts[position]
     }
 
     /// A small number for indexing counters: 0 for [`Label::NONE`], then in order of creation.

@@ -7,6 +7,7 @@ use std::fmt;
 
 use crate::error::check_range;
 use crate::internal::graph_hold::queued_work;
+use crate::internal::{ForkStamp, inherited_error};
 use crate::stream::record_all;
 use crate::{Access, Deadline, Fence, Result, StorageKind, Stream, StreamSet};
 
@@ -20,6 +21,10 @@ pub struct Span<'a> {
     size: usize,
     kind: StorageKind,
     access: Access,
+    /// A forked child would not get its own copy, whatever the kind and the access suggest.
+    is_bound_to_process: bool,
+    /// It is bound to the process from which this one was forked.
+    is_inherited: bool,
     transfer: Option<&'a dyn Transfer>,
     streams: Option<&'a StreamSet>,
 }
@@ -34,6 +39,8 @@ impl<'a> Span<'a> {
             size,
             kind,
             access,
+            is_bound_to_process: false,
+            is_inherited: false,
             transfer: None,
             streams: None,
         }
@@ -58,6 +65,40 @@ impl<'a> Span<'a> {
     pub const fn with_access(mut self, access: Access) -> Self {
         self.access = access;
         self
+    }
+
+    /// Names the process that made the memory, and says whether a fork copies it. If not, then in a
+    /// child the CPU cannot address the span, and its transfer refuses every copy.
+    #[inline]
+    #[doc(hidden)]
+    pub fn made_by(mut self, process: ForkStamp, is_copied_by_fork: bool) -> Self {
+        self.is_bound_to_process |= !is_copied_by_fork;
+        if process.is_inherited() {
+            std::hint::cold_path();
+            if !is_copied_by_fork {
+                self.access = Access::Opaque;
+                self.transfer = Some(&Inherited);
+                self.is_inherited = true;
+            }
+        }
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn is_copied_by_fork(&self) -> bool {
+        !self.is_bound_to_process
+            && self.kind == StorageKind::System
+            && self.access == Access::Direct
+    }
+
+    /// Fails in a forked child that has no copy of the memory.
+    #[inline]
+    #[doc(hidden)]
+    pub fn check_process(&self, operation: &'static str) -> Result<()> {
+        match self.is_inherited {
+            true => Err(inherited_error(operation)),
+            false => Ok(()),
+        }
     }
 
     /// The `size` bytes at `offset`. Fails if they are not inside the span.
@@ -122,6 +163,7 @@ impl<'a> Span<'a> {
     /// Waits for the work queued so far on every stream that uses it.
     #[inline]
     pub fn settle(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.check_process("use memory")?;
         if !self.is_on_a_stream() {
             return Ok(());
         }
@@ -260,5 +302,19 @@ pub unsafe trait Transfer: Send + Sync {
             unsafe { self.submit(&[step], after) }?.wait_until_stopped()?;
         }
         Ok(Fence::done())
+    }
+}
+
+/// The transfer of memory that belongs to the process from which this one was forked.
+struct Inherited;
+
+// SAFETY: it touches no memory, and says so with an error.
+unsafe impl Transfer for Inherited {
+    fn supports(&self, _: &Move<'_>) -> bool {
+        true
+    }
+
+    unsafe fn submit(&self, _: &[Move<'_>], _: &[Fence]) -> Result<Fence> {
+        Err(inherited_error("copy"))
     }
 }

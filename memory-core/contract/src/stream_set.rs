@@ -3,13 +3,52 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Mutex, PoisonError};
-use std::{fmt, ptr};
+use std::{fmt, iter, ptr};
 
 use crate::Stream;
-use crate::internal::{ShardedRef, lock, retain_stream};
+use crate::internal::{ShardedRef, retain_stream};
 
-type List = Mutex<Vec<Stream>>;
+/// Streams that are only ever appended. It has no lock, so a forked child can read it.
+struct List {
+    stream: Stream,
+    /// Null, or a box that this list owns.
+    rest: AtomicPtr<List>,
+}
+
+impl List {
+    fn boxed(stream: Stream, rest: *mut Self) -> *mut Self {
+        let rest = rest.into();
+        Box::into_raw(Box::new(Self { stream, rest }))
+    }
+
+    fn links(&self) -> impl Iterator<Item = &Self> {
+        // SAFETY: a link, once set, is freed only with the whole list.
+        iter::successors(Some(self), |link| unsafe {
+            link.rest.load(Ordering::Acquire).as_ref()
+        })
+    }
+
+    /// Returns whether `stream` is there now. It is not if another thread appended first.
+    fn try_insert(&self, stream: &Stream) -> bool {
+        let mut last = self;
+        for link in self.links() {
+            if link.stream == *stream {
+                return true;
+            }
+            last = link;
+        }
+        let (end, new) = (
+            ptr::null_mut(),
+            Self::boxed(retain_stream(stream), ptr::null_mut()),
+        );
+        let linked = (last.rest).compare_exchange(end, new, Ordering::AcqRel, Ordering::Acquire);
+        if linked.is_err() {
+            // SAFETY: the box was made above and never shared.
+            drop(unsafe { Box::from_raw(new) });
+        }
+        linked.is_ok()
+    }
+}
 
 /// The low bit of a pointer to a boxed [`List`]. Without it, the pointer is one stream's reference.
 const LIST: usize = 1;
@@ -79,17 +118,12 @@ impl StreamSet {
                 Contents::Empty => Self::of(Some(stream)),
                 Contents::One(only) if *only == *stream => return,
                 Contents::One(only) => {
-                    let both = vec![Stream::clone(&only), retain_stream(stream)];
-                    let list = Box::into_raw(Box::new(List::new(both)));
+                    let second = List::boxed(retain_stream(stream), ptr::null_mut());
+                    let list = List::boxed(Stream::clone(&only), second);
                     Self(list.map_addr(|addr| addr | LIST).cast::<()>().into())
                 }
-                Contents::Many(list) => {
-                    let mut list = lock(list);
-                    if !list.contains(stream) {
-                        list.push(retain_stream(stream));
-                    }
-                    return;
-                }
+                Contents::Many(list) if list.try_insert(stream) => return,
+                Contents::Many(_) => continue,
             };
             let word = new.0.get_mut();
             let swapped =
@@ -108,7 +142,7 @@ impl StreamSet {
         match self.load().1 {
             Contents::Empty => Vec::new(),
             Contents::One(only) => vec![Stream::clone(&only)],
-            Contents::Many(list) => lock(list).clone(),
+            Contents::Many(list) => list.links().map(|link| link.stream.clone()).collect(),
         }
     }
 
@@ -117,14 +151,14 @@ impl StreamSet {
         if let Some(only) = self.take_single() {
             return vec![only];
         }
-        let raw = mem::take(self.0.get_mut());
-        if raw.is_null() {
-            return Vec::new();
+        let (mut next, mut streams) = (list_of(mem::take(self.0.get_mut())), Vec::new());
+        while !next.is_null() {
+            // SAFETY: each link came from `Box::into_raw`, and `&mut self` excludes every reader.
+            let List { stream, rest } = *unsafe { Box::from_raw(next) };
+            streams.push(stream);
+            next = rest.into_inner();
         }
-        // SAFETY: the pointer came from `Box::into_raw`, and `&mut self` excludes every reader.
-        unsafe { Box::from_raw(list_of(raw)) }
-            .into_inner()
-            .unwrap_or_else(PoisonError::into_inner)
+        streams
     }
 
     /// Empties a set of exactly one stream, and returns that stream.

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::{fmt, slice};
 
 use crate::internal::{
-    ShardedRef, after_graphs, check_range, drop_retained, is_live_hold, wait_for_streams,
+    ForkStamp, OnFork, ShardedRef, after_graphs, check_range, drop_retained, is_live_hold,
+    wait_for_streams,
 };
 use crate::{
     Access, Allocation, Backend, Deadline, Error, Failed, Granted, Label, MemoryDescriptor,
@@ -22,6 +23,8 @@ pub(crate) struct BackendState {
     kind: StorageKind,
     access: Access,
     orders_streams: bool,
+    process: ForkStamp,
+    on_fork: OnFork,
     transfer: Option<NonNull<dyn Transfer>>,
 }
 
@@ -41,6 +44,8 @@ impl BackendState {
             kind: backend.info().kind(),
             access: backend.info().access(),
             orders_streams: backend.ordering().is_some(),
+            process: ForkStamp::now(),
+            on_fork: backend.info().on_fork(),
             transfer,
             backend,
         }
@@ -223,6 +228,10 @@ unsafe impl Region for Block {
         )
         .with_transfer(transfer)
         .with_streams(Some(&self.streams))
+        .made_by(
+            state.process,
+            state.on_fork.copies(self.allocation.granted()),
+        )
     }
 }
 

@@ -174,6 +174,8 @@ impl<'a> Plan<'a> {
     }
 
     fn add(&mut self, step: Move<'a>) -> Result<()> {
+        step.src.check_process("copy")?;
+        step.dst.check_process("copy")?;
         let small = step.is_addressable() && step.src.size() <= INLINE_LIMIT;
         match if small { None } else { step.transfer() } {
             // Comparing the vtables too keeps apart a wrapper and a field at the same address.

@@ -123,7 +123,9 @@ pub trait RegionExt: Region {
     ///
     /// Fails for a region that cannot hold its memory back, such as a `Vec`.
     fn use_on(&self, stream: &Stream) -> Result<()> {
-        let streams = self.span().streams().ok_or_else(|| {
+        let span = self.span();
+        span.check_process("use on a stream")?;
+        let streams = span.streams().ok_or_else(|| {
             Error::new(
                 ErrorKind::Unsupported,
                 "use on a stream",
@@ -161,6 +163,9 @@ fn typed<T>(span: Span<'_>) -> Result<*mut [T]> {
 
 #[cold]
 fn no_slice(span: &Span<'_>) -> Error {
+    if let Err(inherited) = span.check_process("take a slice") {
+        return inherited;
+    }
     let reason = match span.access() {
         Access::Opaque => "the CPU cannot address",
         _ => "something else may change",

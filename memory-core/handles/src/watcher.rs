@@ -8,7 +8,7 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
-use crate::internal::{ForkStamp, lock};
+use crate::internal::{ForkStamp, PerProcess, lock};
 use crate::{Error, Fence, Progress, Result};
 
 /// Looks at some work, and returns `true` when there is no more to do.
@@ -19,18 +19,18 @@ struct Job {
     since: Instant,
 }
 
+#[derive(Default)]
 struct Inbox {
     jobs: Vec<Job>,
-    /// The process in which the thread runs. A forked child inherits the value but no thread.
-    running_in: Option<ForkStamp>,
+    has_thread: bool,
 }
 
 /// A thread that is started on demand, and exits when it has been idle for a while.
 struct Watcher {
     name: &'static str,
     longest_pause: Duration,
-    inbox: Mutex<Inbox>,
-    arrival: Condvar,
+    /// The jobs that the thread has not taken yet, and the signal that there are some.
+    inbox: PerProcess<(Mutex<Inbox>, Condvar)>,
 }
 
 static WAKING: Watcher = Watcher::new("memory-waker", Duration::from_millis(1));
@@ -107,6 +107,7 @@ fn is_running(fence: &Fence) -> bool {
 pub(crate) struct WakeUp {
     task: Arc<Task>,
     is_arranged: bool,
+    process: ForkStamp,
 }
 
 #[derive(Default)]
@@ -128,6 +129,9 @@ impl Wake for Task {
 impl WakeUp {
     /// Makes `waker` the one to wake. The caller then polls `fence`, which may have ended already.
     pub(crate) fn arrange(&mut self, fence: &Fence, waker: &Waker) {
+        if self.process.is_inherited() {
+            *self = Self::default();
+        }
         self.task.replace(Some(waker.clone()));
         if self.is_arranged {
             return;
@@ -155,7 +159,9 @@ impl WakeUp {
 
 impl Drop for WakeUp {
     fn drop(&mut self) {
-        self.task.replace(None);
+        if !self.process.is_inherited() {
+            self.task.replace(None);
+        }
     }
 }
 
@@ -164,32 +170,29 @@ impl Watcher {
         Self {
             name,
             longest_pause,
-            inbox: Mutex::new(Inbox {
-                jobs: Vec::new(),
-                running_in: None,
-            }),
-            arrival: Condvar::new(),
+            inbox: PerProcess::new(),
         }
     }
 
     /// Fails if no thread is there to do the job, which then waits for the next submission.
     fn submit(&'static self, check: Check) -> io::Result<()> {
-        let this_process = ForkStamp::now();
-        let mut inbox = lock(&self.inbox);
+        let (inbox, arrival) = self.inbox.get_or_default();
+        let mut inbox = lock(inbox);
         inbox.jobs.push(Job {
             check,
             since: Instant::now(),
         });
-        if inbox.running_in != Some(this_process) {
+        if !inbox.has_thread {
             let thread = thread::Builder::new().name(self.name.into());
             thread.spawn(|| self.run())?;
-            inbox.running_in = Some(this_process);
+            inbox.has_thread = true;
         }
-        self.arrival.notify_one();
+        arrival.notify_one();
         Ok(())
     }
 
     fn run(&self) {
+        let (inbox, arrival) = self.inbox.get_or_default();
         let mut jobs: Vec<Job> = Vec::new();
         loop {
             jobs.retain_mut(|job| contain_panic(&mut job.check) == Some(false));
@@ -198,13 +201,12 @@ impl Watcher {
             let pause = youngest.map_or(IDLE_EXIT, |age| {
                 (age / 8).clamp(SHORTEST_PAUSE, self.longest_pause)
             });
-            let (mut inbox, _) = self
-                .arrival
-                .wait_timeout_while(lock(&self.inbox), pause, |inbox| inbox.jobs.is_empty())
+            let (mut inbox, _) = arrival
+                .wait_timeout_while(lock(inbox), pause, |inbox| inbox.jobs.is_empty())
                 .unwrap_or_else(PoisonError::into_inner);
             jobs.append(&mut inbox.jobs);
             if jobs.is_empty() {
-                inbox.running_in = None;
+                inbox.has_thread = false;
                 return;
             }
         }

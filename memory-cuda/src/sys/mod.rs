@@ -6,10 +6,10 @@ mod driver;
 mod queries;
 mod table;
 
-use std::sync::OnceLock;
-
 use memory_core_handles::Result;
-use memory_gpu::{NO_DEVICE, Platform, cannot_start, open_library, out_value, start_error};
+use memory_gpu::{
+    NO_DEVICE, Platform, StartedOnce, cannot_start, open_library, out_value, start_error,
+};
 
 use self::queries::{Cuda, DeviceCache};
 pub(crate) use self::table::CU_MEMHOSTALLOC_WRITECOMBINED;
@@ -20,12 +20,10 @@ const LIBRARIES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
 
 /// The driver, started on first use. A failure is not remembered, so a later call tries again.
 pub(crate) fn platform() -> Result<&'static Platform> {
-    static PLATFORM: OnceLock<Platform> = OnceLock::new();
-    if let Some(platform) = PLATFORM.get() {
-        return Ok(platform);
-    }
-    let (cuda, devices) = start().map_err(|error| error.with_backend("cuda"))?;
-    Ok(PLATFORM.get_or_init(|| Platform::new(Box::leak(Box::new(cuda)), devices)))
+    static PLATFORM: StartedOnce<Platform> = StartedOnce::new();
+    let take_over =
+        |(cuda, devices): (Cuda, u32)| Platform::new(Box::leak(Box::new(cuda)), devices);
+    (PLATFORM.get_or_start(|| start().map(take_over))).map_err(|error| error.with_backend("cuda"))
 }
 
 fn start() -> Result<(Cuda, u32)> {

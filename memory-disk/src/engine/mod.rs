@@ -90,16 +90,13 @@ impl Engine {
             return fence;
         }
         let engine = Arc::clone(self);
-        when_ended(Fence::all(after.iter().cloned()), move |outcome| {
-            if engine.stamp.is_inherited() {
-                // The parent does the copy, and may have held the batch's lock at the fork.
-                return mem::forget((batch, jobs));
-            }
-            match outcome {
+        when_ended(
+            Fence::all(after.iter().cloned()),
+            move |outcome| match outcome {
                 Ok(()) => engine.dispatch(jobs, Caller::MustNotBlock),
                 Err(error) => batch.fail(error),
-            }
-        });
+            },
+        );
         fence
     }
 

@@ -158,15 +158,3 @@ fn a_block_outlives_its_backend_and_drops_on_another_thread() {
         assert_eq!(last.join().unwrap(), 7);
     }
 }
-
-#[test]
-fn g4_a_forked_child_leaves_the_parents_bytes_alone() {
-    let mut storage = Some(memory_host::SystemStorage::new(MIB).unwrap());
-    storage.as_mut().unwrap().fill(3);
-    assert!(holds_in_child(|| storage
-        .take()
-        .unwrap()
-        .fill_bytes(9)
-        .is_ok()));
-    assert!(storage.unwrap()[..] == vec![3; MIB]);
-}

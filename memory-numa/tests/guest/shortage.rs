@@ -80,8 +80,9 @@ fn guest_g4_writing_huge_pages_after_a_fork_needs_no_more_of_them() {
             // The child lives until the parent has written.
             drop(writer);
             std::io::copy(&mut reader, &mut std::io::sink()).unwrap();
+            let is_refused = block.as_bytes().is_err() && block.write_at(0, &[1u8]).is_err();
             drop(block);
-            libc::_exit(0);
+            libc::_exit((!is_refused).into());
         }
         block.fill_bytes(1).unwrap();
         drop(writer);

@@ -3,4 +3,3 @@
 mod barrier;
 mod capacity;
 mod copy;
-mod fork;

@@ -31,6 +31,7 @@ impl Shared {
         request: &Request<'_>,
         wrap: impl Fn(RawBlock) -> H,
     ) -> Result<Vec<H>> {
+        self.fork_stamp.check("allocate blocks")?;
         let mut handles = Vec::new();
         if count > self.config.max_blocks || handles.try_reserve_exact(count).is_err() {
             return Err(self.full(count));

@@ -143,7 +143,9 @@ impl ReservedBlock {
     pub fn alloc(self) -> PoolBlock {
         // SAFETY: the reservation is forgotten, so its raw block is not used again.
         let raw = unsafe { ManuallyDrop::new(self).0.take() };
-        raw.pool().table.lock().allocate_reserved(raw.id);
+        if let Some(mut table) = raw.pool().own_table(&[]) {
+            table.allocate_reserved(raw.id);
+        }
         PoolBlock(raw)
     }
 }

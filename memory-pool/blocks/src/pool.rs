@@ -51,7 +51,7 @@ struct OpenPool(Arc<Shared>);
 
 impl Drop for OpenPool {
     fn drop(&mut self) {
-        if let Some(mut table) = self.0.lock_to_drop(&[]) {
+        if let Some(mut table) = self.0.own_table(&[]) {
             table.closed = true;
             let remains = table.take_remains();
             drop(table);
@@ -107,6 +107,7 @@ impl TensorBlockPool {
     #[inline(always)]
     pub fn alloc(&self, owner: impl Into<Label>) -> Result<PoolBlock> {
         let owner = owner.into();
+        self.shared.fork_stamp.check("allocate blocks")?;
         let mut table = self.shared.table.lock();
         let slot = if self.shared.waiters.is_empty()
             && let Some(slot) = table.records.pop_idle()
@@ -228,6 +229,7 @@ impl TensorBlockPool {
             let detail = format!("block {} {why}", handle.id);
             Err(Error::new(kind, operation, detail))
         };
+        self.shared.fork_stamp.check(operation)?;
         if handle.pool != self.shared.serial {
             return refuse(ErrorKind::InvalidInput, "belongs to another pool");
         }
@@ -260,22 +262,23 @@ impl TensorBlockPool {
     /// A snapshot of the block with this id, if the pool has one.
     pub fn block(&self, id: u64) -> Option<MemoryBlock> {
         let at = usize::try_from(id).ok()?;
-        let record = *self.shared.table.lock().records.all().get(at)?;
+        let record = *self.shared.own_table(&[])?.records.all().get(at)?;
         record.snapshot(id, self.block_size())
     }
 
     /// A snapshot of every block, in order of id.
     pub fn blocks(&self) -> Vec<MemoryBlock> {
-        let records = self.shared.table.lock().records.all().to_vec();
+        let records = (self.shared.own_table(&[])).map(|mut table| table.records.all().to_vec());
         (0..)
-            .zip(records)
+            .zip(records.unwrap_or_default())
             .filter_map(|(id, record)| record.snapshot(id, self.block_size()))
             .collect()
     }
 
     /// The counts of its blocks.
     pub fn stats(&self) -> BlockPoolStats {
-        self.shared.table.lock().stats()
+        let table = self.shared.own_table(&[]);
+        table.map(|table| table.stats()).unwrap_or_default()
     }
 
     /// The bytes of each block.
@@ -291,7 +294,7 @@ impl TensorBlockPool {
     /// The address of block 0 of a contiguous pool, which never changes; otherwise `None`.
     pub fn base(&self) -> Option<usize> {
         let shared = &self.shared;
-        let first = || Some(shared.table.lock().chunks.first()?.as_ref()?.extent.addr);
+        let first = || Some(shared.own_table(&[])?.chunks.first()?.as_ref()?.extent.addr);
         let base = || shared.backing.base().or_else(first);
         shared.config.contiguous.then(base)?
     }
@@ -302,7 +305,7 @@ impl TensorBlockPool {
     /// Like [`defragment`](Self::defragment), it does nothing inside a
     /// [`Reclaim`](memory_core_handles::Reclaim) that the pool's own growth has called.
     pub fn shrink_to_fit(&self) -> usize {
-        if !self.shared.config.resizable {
+        if !self.shared.config.resizable || self.shared.fork_stamp.is_inherited() {
             return 0;
         }
         MaintenanceGuard::take(&self.shared.table)
@@ -313,6 +316,7 @@ impl TensorBlockPool {
     /// [`shrink_to_fit`](Self::shrink_to_fit) can give those back, and returns how many it moved.
     /// Ids, handles and contents stay as they are, even on failure. A contiguous pool refuses.
     pub fn defragment(&self) -> Result<usize> {
+        self.shared.fork_stamp.check("defragment")?;
         if self.shared.config.contiguous {
             let detail = "the blocks of a contiguous pool never move";
             return Err(Error::new(ErrorKind::Unsupported, "defragment", detail));
@@ -323,7 +327,9 @@ impl TensorBlockPool {
 
 impl Measure for TensorBlockPool {
     fn measure(&self, report: &mut dyn FnMut(Metric<'_>)) {
-        let table = self.shared.table.lock();
+        let Some(table) = self.shared.own_table(&[]) else {
+            return;
+        };
         let (stats, counts) = (table.stats(), (table.hits(), table.counts));
         drop(table);
         let metrics = snapshot::metrics(stats, counts, self.shared.waiters.stats(), self.stride());

@@ -122,7 +122,7 @@ impl RawBlock {
         let slot = self.slot();
         let (pool, is_due, remains);
         {
-            let Some(mut table) = self.pool().lock_to_drop(streams) else {
+            let Some(mut table) = self.pool().own_table(streams) else {
                 return;
             };
             update(&mut table, slot, streams);
@@ -133,7 +133,7 @@ impl RawBlock {
             remains = table.take_remains();
         }
         tear_down(remains);
-        if let Some(pool) = pool.filter(|pool| !pool.fork_stamp.is_inherited()) {
+        if let Some(pool) = pool {
             pool.waiters.wake(LINE);
             if is_due {
                 Fences(&pool.table).record_due();
@@ -151,6 +151,7 @@ unsafe impl Region for RawBlock {
         Span::new(self.addr(), self.size(), pool.kind, pool.access)
             .with_transfer(pool.backing.memory.transfer())
             .with_streams(Some(&self.streams))
+            .made_by(pool.fork_stamp, self.chunk().is_copied_by_fork)
     }
 }
 

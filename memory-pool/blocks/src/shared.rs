@@ -12,9 +12,9 @@ use std::sync::Arc;
 use memory_core_handles::internal::ordering::{Fences, lock_for};
 use memory_core_handles::internal::spin::{Guard, SpinLock};
 use memory_core_handles::internal::wait::{self, WaitQueue};
-use memory_core_handles::internal::{ForkStamp, log_safely, wait_for_streams};
+use memory_core_handles::internal::{ForkStamp, OnFork, log_safely, wait_for_streams};
 use memory_core_handles::{
-    Access, Deadline, Error, ErrorKind, Reclaim, RegionExt, Result, StorageKind, Stream,
+    Access, Deadline, Error, ErrorKind, Reclaim, Region, RegionExt, Result, StorageKind, Stream,
 };
 
 use super::backing::{Backing, Extent};
@@ -32,6 +32,7 @@ pub(super) struct Chunk {
     pub(super) number: u32,
     pub(super) blocks: usize,
     pub(super) extent: Extent,
+    pub(super) is_copied_by_fork: bool,
 }
 
 /// The checked settings. `max_blocks * stride` does not overflow.
@@ -108,7 +109,12 @@ impl Shared {
             let detail = format!("the host has no room to keep track of {blocks} more blocks");
             return Err(Error::new(ErrorKind::OutOfMemory, "grow", detail));
         };
+        let is_copied_by_fork = match &extent.block {
+            Some(block) => block.span().is_copied_by_fork(),
+            None => self.backing.memory.info().on_fork() == OnFork::Copied,
+        };
         let chunk = Arc::new(Chunk {
+            is_copied_by_fork,
             pool: self.clone(),
             number,
             blocks,
@@ -142,15 +148,11 @@ impl Shared {
         blocks * self.config.stride
     }
 
-    /// Locks the table for the destructor of something that `streams` use. A forked child may have
-    /// inherited the lock from a thread that it does not have, so there the block is leaked rather
-    /// than waited for.
+    /// Locks the table for something that `streams` use. It is `None` in a forked child, which may
+    /// have inherited the lock from a thread that it does not have.
     #[inline]
-    pub(super) fn lock_to_drop(&self, streams: &[Stream]) -> Option<Guard<'_, PoolTable>> {
-        match self.fork_stamp.is_inherited() {
-            true => self.table.try_lock(),
-            false => Some(lock_for(&self.table, streams)),
-        }
+    pub(super) fn own_table(&self, streams: &[Stream]) -> Option<Guard<'_, PoolTable>> {
+        (!self.fork_stamp.is_inherited()).then(|| lock_for(&self.table, streams))
     }
 
     #[cold]

@@ -2,12 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
+use std::fmt;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
-use std::{fmt, mem};
 
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
-use memory_core_handles::internal::{ForkStamp, lock};
+use memory_core_handles::internal::{PerProcess, lock};
 use memory_core_handles::{
     Access, Backend, Block, Error, ErrorKind, Memory, MemoryDescriptor, RegionMut, Request, Result,
 };
@@ -35,8 +35,9 @@ pub struct HostAllocator(Arc<Allocations>);
 
 struct Allocations {
     memory: Memory,
-    /// By address, which is all that a collection gives back.
-    shards: [Shard; 1 << SHARD_BITS],
+    /// By address, which is all that a collection gives back. A forked child leaks its parent's
+    /// blocks: their pages may be missing or shared, so it cannot clear them.
+    shards: PerProcess<[Shard; 1 << SHARD_BITS]>,
 }
 
 #[derive(Default)]
@@ -44,23 +45,11 @@ struct Allocations {
 struct Shard(Mutex<HashMap<usize, ClearOnDrop>>);
 
 /// A block in which anything may have been stored.
-struct ClearOnDrop {
-    /// `None` only while it is being dropped.
-    block: Option<Block>,
-    fork_stamp: ForkStamp,
-}
+struct ClearOnDrop(Block);
 
 impl Drop for ClearOnDrop {
     fn drop(&mut self) {
-        let Some(mut block) = self.block.take() else {
-            return;
-        };
-        // In a forked child the pages may be missing, or shared with the parent. So the block
-        // cannot be cleared, and without that it cannot go back.
-        if self.fork_stamp.is_inherited() {
-            return mem::forget(block);
-        }
-        let span = block.span_mut();
+        let span = self.0.span_mut();
         // SAFETY: the block is directly addressable, was never on a stream, and its collection has
         // freed it or has lost it with the last clone of the allocator.
         unsafe { span.as_ptr().write_bytes(0, span.size()) }
@@ -84,7 +73,7 @@ impl HostAllocator {
     fn shard(&self, addr: usize) -> &Mutex<HashMap<usize, ClearOnDrop>> {
         // Fibonacci hashing, since the low bits of an address are mostly alignment.
         let mixed = (addr as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        &self.0.shards[(mixed >> (u64::BITS - SHARD_BITS)) as usize].0
+        &self.0.shards.get_or_default()[(mixed >> (u64::BITS - SHARD_BITS)) as usize].0
     }
 
     fn allocate_with(
@@ -101,13 +90,7 @@ impl HostAllocator {
         if layout.size() != 0 {
             let mut shard = lock(self.shard(block.addr()));
             shard.try_reserve(1).map_err(|_| AllocError)?;
-            shard.insert(
-                block.addr(),
-                ClearOnDrop {
-                    block: Some(block),
-                    fork_stamp: ForkStamp::now(),
-                },
-            );
+            shard.insert(block.addr(), ClearOnDrop(block));
         }
         Ok(NonNull::slice_from_raw_parts(first, layout.size()))
     }

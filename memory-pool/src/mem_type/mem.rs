@@ -8,6 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
+use memory_core_handles::internal::ForkStamp;
 use memory_core_handles::{
     Failed, NixlCompatible, NodeLen, Region, RegionExt, RegionMut, Result, Span,
 };
@@ -68,9 +69,14 @@ impl<T: Pod> Mem<T> {
 ///
 /// A slice is always safe to take because no stream can be noted on it. To queue device work on
 /// it, convert it to a [`Mem`]; converting back waits for that work.
+///
+/// Dereferencing panics in a forked child that has no copy of the memory, where
+/// [`as_typed`](RegionExt::as_typed) gives an error.
 pub struct DerefMem<T> {
     mem: Mem<T>,
     values: NonNull<[T]>,
+    /// The only process that can address it, unless a fork copies it.
+    process: Option<ForkStamp>,
 }
 
 // SAFETY: it owns its values, like a `Box<[T]>`.
@@ -100,13 +106,29 @@ impl<T: Pod> TryFrom<Mem<T>> for DerefMem<T> {
         }
         let first = NonNull::new(mem.span_mut().as_ptr().cast::<T>()).filter(|it| it.is_aligned());
         let values = NonNull::slice_from_raw_parts(first.unwrap_or(NonNull::dangling()), mem.len);
-        Ok(Self { mem, values })
+        let process = (!mem.span().is_copied_by_fork()).then(ForkStamp::now);
+        Ok(Self {
+            mem,
+            values,
+            process,
+        })
     }
 }
 
 impl<T> From<DerefMem<T>> for Mem<T> {
     fn from(values: DerefMem<T>) -> Self {
         values.mem
+    }
+}
+
+impl<T> DerefMem<T> {
+    #[inline]
+    fn values(&self) -> NonNull<[T]> {
+        assert!(
+            !self.process.is_some_and(ForkStamp::is_inherited),
+            "this memory belongs to the process from which this one was forked"
+        );
+        self.values
     }
 }
 
@@ -117,7 +139,7 @@ impl<T> Deref for DerefMem<T> {
     fn deref(&self) -> &[T] {
         // SAFETY: the memory gave this slice and was idle when the value was made, it stays in
         // place, and no stream can have been noted on it since.
-        unsafe { self.values.as_ref() }
+        unsafe { self.values().as_ref() }
     }
 }
 
@@ -125,7 +147,7 @@ impl<T> DerefMut for DerefMem<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`, with a unique borrow. A `Pod` leaves no byte uninitialised.
-        unsafe { self.values.as_mut() }
+        unsafe { self.values().as_mut() }
     }
 }
 

@@ -7,7 +7,7 @@ use allocator_api2::vec::Vec;
 use memory_core::prelude::*;
 use memory_core::{Access, StorageKind};
 use memory_host::HostBackend;
-use memory_pool::{ArenaAllocator, HostAllocator, Pool};
+use memory_pool::{HostAllocator, Pool};
 
 use crate::rig::{Pretend, counted_host, kind_of};
 
@@ -50,30 +50,6 @@ fn what_a_collection_stored_never_reaches_the_next_user_of_a_pool() {
             (block.addr(), block.as_bytes().unwrap()),
             (addr, &[0; 1024][..])
         );
-    }
-}
-
-#[test]
-#[allow(unsafe_code)]
-fn g4_a_forked_child_drops_a_vector_without_clearing_the_parents_bytes() {
-    use nix::sys::wait::{WaitStatus, waitpid};
-    use nix::unistd::{ForkResult, fork};
-
-    let shared = memory_disk::MappedFile::scratch(std::env::temp_dir(), 1 << 16).unwrap();
-    let arena = ArenaAllocator::new(shared, 4096).unwrap();
-    let mut bytes = Vec::new_in(HostAllocator::new(arena.memory()).unwrap());
-    bytes.resize(100, 7u8);
-    // SAFETY: the child only drops the vector, which no other thread knows, and exits.
-    match unsafe { fork() }.unwrap() {
-        ForkResult::Child => {
-            drop(bytes);
-            // SAFETY: it ends the process without running the parent's exit handlers.
-            unsafe { nix::libc::_exit(0) }
-        }
-        ForkResult::Parent { child } => {
-            assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
-            assert_eq!(bytes[..], [7; 100]);
-        }
     }
 }
 

@@ -3,7 +3,6 @@
 
 mod callbacks;
 mod executor;
-mod fork;
 mod futures;
 mod metrics;
 mod order;

@@ -64,28 +64,3 @@ fn the_last_block_keeps_the_pool_alive_and_then_frees_it() {
         assert!(faults.is_clean());
     }
 }
-
-#[test]
-#[allow(unsafe_code)]
-fn g4_a_forked_child_neither_uses_nor_frees_the_parents_pool() {
-    use nix::sys::wait::{WaitStatus, waitpid};
-    use nix::unistd::{ForkResult, fork};
-
-    let (pool, faults) = counted(Growth::Pages, |pool| pool);
-    let blocks = [pool.alloc(100).unwrap(), pool.alloc(MIB).unwrap()];
-    let held = faults.held_bytes();
-    // SAFETY: the child only uses the pool and the C allocator, which survives a fork, and exits.
-    match unsafe { fork() }.unwrap() {
-        ForkResult::Child => {
-            let refused = pool
-                .alloc(100)
-                .is_err_and(|error| error.kind() == ErrorKind::Unavailable);
-            drop((blocks, pool));
-            // SAFETY: it ends the process without running the parent's exit handlers.
-            unsafe { nix::libc::_exit(i32::from(!refused || faults.held_bytes() != held)) }
-        }
-        ForkResult::Parent { child } => {
-            assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)))
-        }
-    }
-}

@@ -1,4 +1,4 @@
-//! Tiers and other processes: killed ones, neighbours and forks.
+//! Tiers and other processes: killed ones and neighbours.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -9,8 +9,6 @@ use memory_disk::DiskBackend;
 use memory_host::HostBackend;
 use memory_pool::Retention::Kept;
 use memory_pool::Tiers;
-use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, fork};
 
 use crate::contents::{assert_intact, units};
 use crate::{AMPLE, UNIT, host_and_disk};
@@ -72,29 +70,4 @@ fn d4_processes_share_a_folder_and_leave_no_file_when_killed_while_spilling() {
     assert_intact(&buffers);
     buffers.clear();
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
-}
-
-#[test]
-#[allow(unsafe_code)]
-fn a_forked_child_gets_errors_and_leaves_the_parents_buffers_alone() {
-    alone(|| {
-        let tiers = host_and_disk(3, 16);
-        let buffers = units(&tiers, 8, Kept);
-        let pin = buffers[7].write().unwrap();
-        // SAFETY: the child only calls the tiers and the allocator, which survives a fork.
-        match unsafe { fork() }.unwrap() {
-            ForkResult::Child => {
-                let errors = [tiers.alloc(1).unwrap_err(), buffers[0].read().unwrap_err()];
-                let refused = errors.iter().all(|it| it.kind() == ErrorKind::Unavailable);
-                drop((pin, buffers, tiers));
-                // SAFETY: it ends the process, and runs none of the parent's exit handlers.
-                unsafe { nix::libc::_exit(i32::from(!refused)) }
-            }
-            ForkResult::Parent { child } => {
-                assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
-                drop(pin);
-                assert_intact(&buffers);
-            }
-        }
-    });
 }

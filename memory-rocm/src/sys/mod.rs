@@ -5,27 +5,21 @@ mod driver;
 mod queries;
 mod table;
 
-use std::sync::OnceLock;
-
 use memory_core_handles::Result;
-use memory_gpu::{Driver, NO_DEVICE, Platform, cannot_start, start_error};
+use memory_gpu::{Driver, NO_DEVICE, Platform, StartedOnce, cannot_start, start_error};
 
 pub(crate) use self::queries::Hip;
 pub(crate) use self::table::*;
 
 /// The runtime, started on first use. A failure is not remembered, so a later call tries again.
 pub(crate) fn runtime() -> Result<(&'static Platform, &'static Hip)> {
-    static RUNTIME: OnceLock<(Platform, &'static Hip)> = OnceLock::new();
-    let (platform, hip) = match RUNTIME.get() {
-        Some(runtime) => runtime,
-        None => {
-            let (hip, devices) = start().map_err(|error| error.with_backend("rocm"))?;
-            RUNTIME.get_or_init(|| {
-                let hip = &*Box::leak(Box::new(hip));
-                (Platform::new(hip, devices), hip)
-            })
-        }
-    };
+    static RUNTIME: StartedOnce<(Platform, &'static Hip)> = StartedOnce::new();
+    let started = RUNTIME.get_or_start(|| {
+        let (hip, devices) = start()?;
+        let hip = &*Box::leak(Box::new(hip));
+        Ok((Platform::new(hip, devices), hip))
+    });
+    let (platform, hip) = started.map_err(|error| error.with_backend("rocm"))?;
     Ok((platform, hip))
 }
 

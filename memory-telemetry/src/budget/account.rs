@@ -1,22 +1,17 @@
 //! An account tree that threads share: its lock, and the queue of requests that wait for room.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, TryLockError, Weak};
-use std::time::Duration;
+use std::sync::{Arc, PoisonError, Weak};
 
 #[cfg(all(test, loom))]
 use loom::sync::{Mutex, MutexGuard};
 #[cfg(not(all(test, loom)))]
 use std::sync::{Mutex, MutexGuard};
 
-use memory_core_handles::internal::{Backoff, ForkStamp};
-use memory_core_handles::{Deadline, Reclaim};
+use memory_core_handles::internal::ForkStamp;
+use memory_core_handles::{Reclaim, Result};
 
 use super::account_tree::{AccountTree, Entry, Id, Role};
 use super::wait::WaitQueue;
-
-/// In a forked child, a lock that is held for this long belongs to a thread of the parent.
-const ORPHANED_AFTER: Duration = Duration::from_secs(1);
 
 /// One lock covers a whole tree, so a charge is all or nothing and there is no lock order to keep.
 #[derive(Debug)]
@@ -25,7 +20,6 @@ struct SharedAccounts {
     /// A request waits in the line of the account whose limit it does not fit.
     waiters: WaitQueue,
     stamp: ForkStamp,
-    is_orphaned: AtomicBool,
 }
 
 /// An open account, closed on drop. Its owner keeps the account above it open.
@@ -39,22 +33,39 @@ impl Account {
     /// An account beneath `parent`, or the root of a new tree.
     pub(super) fn open(parent: Option<&Self>, name: String, role: Role, limit: u64) -> Self {
         let shared = parent.map_or_else(SharedAccounts::new, |parent| parent.shared.clone());
-        let id = shared.lock().open(parent.map(|p| p.id), name, role, limit);
+        let open = |mut tree: MutexGuard<'_, AccountTree>| {
+            tree.open(parent.map(|p| p.id), name, role, limit)
+        };
+        // A forked child never looks at an inherited tree, so there the id means nothing.
+        let id = shared.own_tree().map_or(0, open);
         Self { shared, id }
     }
 
     /// While the guard lives, do not run a user's code or drop an account: either may lock again.
+    ///
+    /// It is `None` in a forked child, which may have inherited the lock.
+    pub(super) fn own_tree(&self) -> Option<MutexGuard<'_, AccountTree>> {
+        self.shared.own_tree()
+    }
+
+    /// [`own_tree`](Self::own_tree), for a caller that has passed [`check`](Self::check).
     pub(super) fn tree(&self) -> MutexGuard<'_, AccountTree> {
         self.shared.lock()
     }
 
-    pub(super) fn read<T>(&self, figure: impl FnOnce(&Entry) -> T) -> T {
-        figure(self.tree().entry(self.id))
+    /// Fails in a forked child.
+    pub(super) fn check(&self, operation: &'static str) -> Result<()> {
+        self.shared.stamp.check(operation)
+    }
+
+    pub(super) fn read<T: Default>(&self, figure: impl FnOnce(&Entry) -> T) -> T {
+        let read = self.own_tree().map(|tree| figure(tree.entry(self.id)));
+        read.unwrap_or_default()
     }
 
     /// Changes the limit or the role, either of which may make room.
     pub(super) fn update(&self, change: impl FnOnce(&mut Entry)) {
-        let Some(mut tree) = self.shared.lock_unless_orphaned() else {
+        let Some(mut tree) = self.own_tree() else {
             return;
         };
         let entry = tree.entry_mut(self.id);
@@ -74,11 +85,6 @@ impl Account {
 
     pub(super) fn shares_tree_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.shared, &other.shared)
-    }
-
-    /// Whether the tree belongs to the process from which this one was forked.
-    pub(super) fn is_inherited(&self) -> bool {
-        self.shared.stamp.is_inherited()
     }
 
     pub(super) fn subscribe(&self, holder: Weak<dyn Reclaim>) {
@@ -102,7 +108,7 @@ impl Account {
 
     /// Makes a change that may help the requests that wait under any limit above this account.
     fn make_room(&self, change: impl FnOnce(&mut AccountTree)) {
-        let Some(mut tree) = self.shared.lock_unless_orphaned() else {
+        let Some(mut tree) = self.own_tree() else {
             return;
         };
         if self.waiters().is_empty() {
@@ -121,28 +127,11 @@ impl SharedAccounts {
             tree: Mutex::default(),
             waiters: WaitQueue::new(),
             stamp: ForkStamp::now(),
-            is_orphaned: AtomicBool::new(false),
         })
     }
 
-    /// A forked child must be able to drop what it inherited, even if a thread that it did not
-    /// inherit held the lock.
-    fn lock_unless_orphaned(&self) -> Option<MutexGuard<'_, AccountTree>> {
-        if !self.stamp.is_inherited() {
-            return Some(self.lock());
-        }
-        let (mut backoff, deadline) = (Backoff::new(), Deadline::from(ORPHANED_AFTER));
-        loop {
-            match self.tree.try_lock() {
-                Ok(tree) => return Some(tree),
-                Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
-                Err(_) if !self.is_orphaned.load(Relaxed) && backoff.pause(deadline) => {}
-                Err(_) => {
-                    self.is_orphaned.store(true, Relaxed);
-                    return None;
-                }
-            }
-        }
+    fn own_tree(&self) -> Option<MutexGuard<'_, AccountTree>> {
+        (!self.stamp.is_inherited()).then(|| self.lock())
     }
 
     fn lock(&self) -> MutexGuard<'_, AccountTree> {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use memory_core_handles::internal::{lock, log_safely};
+use memory_core_handles::internal::{PerProcess, lock, log_safely};
 use memory_core_handles::{Deadline, Result};
 
 use super::account::Account;
@@ -46,7 +46,8 @@ struct Shared {
     resource_account: Arc<ResourceAccount>,
     name: String,
     rule: MemoryBudget,
-    resource: Mutex<MemoryResource>,
+    given: MemoryResource,
+    refreshed: PerProcess<Mutex<Option<MemoryResource>>>,
 }
 
 impl Budget {
@@ -81,7 +82,8 @@ impl Budget {
             resource_account,
             name,
             rule,
-            resource: Mutex::new(resource.clone()),
+            given: resource.clone(),
+            refreshed: PerProcess::new(),
         })))
     }
 
@@ -98,7 +100,8 @@ impl Budget {
             resource_account: self.0.resource_account.clone(),
             name,
             rule,
-            resource: Mutex::new(self.resource()),
+            given: self.resource(),
+            refreshed: PerProcess::new(),
         }))
     }
 
@@ -129,6 +132,7 @@ impl Budget {
     /// A limit that falls below what is held takes nothing away; new requests have to make room.
     pub fn refresh(&self) -> Result<()> {
         let Shared { account, rule, .. } = &*self.0;
+        account.check("refresh a budget")?;
         let (resource, limit) = if let Some(outer) = &self.0.outer {
             outer.refresh()?;
             (outer.resource(), outer.share(*rule, self.held_bytes()))
@@ -140,7 +144,7 @@ impl Budget {
         } else {
             return Ok(());
         };
-        *lock(&self.0.resource) = resource;
+        *lock(self.0.refreshed.get_or_default()) = Some(resource);
         account.update(|entry| {
             entry.limit = limit;
             if let Role::Budget(policy) = &mut entry.role {
@@ -158,7 +162,8 @@ impl Budget {
 
     /// Its resource, as it was given or last refreshed.
     pub fn resource(&self) -> MemoryResource {
-        lock(&self.0.resource).clone()
+        let refreshed = self.0.refreshed.get().and_then(|it| lock(it).clone());
+        refreshed.unwrap_or_else(|| self.0.given.clone())
     }
 
     /// The most that it allows.
@@ -178,7 +183,8 @@ impl Budget {
 
     /// What could be leased now with no reclaim, given the budgets around it and the resource.
     pub fn available_bytes(&self) -> u64 {
-        self.account().tree().room(self.account().id)
+        let account = self.account();
+        account.own_tree().map_or(0, |tree| tree.room(account.id))
     }
 
     /// Who holds its memory, the largest first.
@@ -203,7 +209,7 @@ impl Budget {
             charge.attempt(holder, observe).map_err(|shortage| {
                 wait::note_ceiling(shortage.limit.try_into().unwrap_or(usize::MAX));
                 let error = refusal::explain(holder, shortage, operation)
-                    .with_backend(&lock(&self.0.resource).id)
+                    .with_backend(&self.0.given.id)
                     .with_requested(charge.bytes.try_into().unwrap_or(usize::MAX));
                 if !wait::will_retry() {
                     log_safely(

@@ -125,7 +125,9 @@ impl Lease {
     /// never waits and asks no holder. Other requests under such a limit must then make room for
     /// the excess as well as for themselves.
     pub fn overdraw(&self, bytes: u64) {
-        self.account.tree().overdraw(self.account.id, bytes);
+        if let Some(mut tree) = self.account.own_tree() {
+            tree.overdraw(self.account.id, bytes);
+        }
     }
 
     /// Releases `bytes`, or everything if it has less.
@@ -143,7 +145,9 @@ impl Lease {
         let accounts = budgets.iter().map(Budget::account);
         let related = accounts.filter(|account| account.shares_tree_with(&self.account));
         let ids: Vec<_> = related.map(|account| account.id).collect();
-        self.account.tree().exempt(self.account.id, &ids);
+        if let Some(mut tree) = self.account.own_tree() {
+            tree.exempt(self.account.id, &ids);
+        }
     }
 
     /// What stays reserved while it grows. A subscriber may shrink this very lease to make room.
@@ -162,6 +166,7 @@ impl Lease {
         deadline: Option<Deadline>,
         operation: &'static str,
     ) -> Result<()> {
+        self.account.check(operation)?;
         if self.account.charge_at_once(bytes) {
             return Ok(());
         }

@@ -96,6 +96,7 @@ impl PressureWatcherBuilder {
     /// memory cgroup nor pressure information to watch.
     pub fn start(self) -> Result<PressureWatcher> {
         const OPERATION: &str = "watch memory pressure";
+        self.budget.account().check(OPERATION)?;
         let resource = self.budget.resource();
         if !resource.is_host_memory() {
             let detail = "reclaiming this resource would free no host memory";

@@ -125,7 +125,9 @@ pub(super) fn holders(account: &Account, top: Id) -> Vec<BudgetHolder> {
 }
 
 fn holder_states(account: &Account, top: Id) -> Vec<HolderState> {
-    let tree = account.tree();
+    let Some(tree) = account.own_tree() else {
+        return Vec::new();
+    };
     let states = tree
         .holders(top)
         .into_iter()

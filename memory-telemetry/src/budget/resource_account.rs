@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use memory_core_handles::Result;
-use memory_core_handles::internal::lock;
+use memory_core_handles::internal::{PerProcess, lock};
 
 use super::account::Account;
 use super::account_tree::Role;
@@ -15,7 +15,9 @@ use crate::discovery::{CapacitySource, MemoryResource, MemoryResourceKind, Proce
 /// A refused request reads the resource again only if the last reading is this old.
 const MAX_READING_AGE: Duration = Duration::from_millis(50);
 
-static RESOURCE_ACCOUNTS: Mutex<BTreeMap<Key, Weak<ResourceAccount>>> = Mutex::new(BTreeMap::new());
+/// A forked child starts afresh: what its parent holds is missing from its available figure.
+static RESOURCE_ACCOUNTS: PerProcess<Mutex<BTreeMap<Key, Weak<ResourceAccount>>>> =
+    PerProcess::new();
 
 /// Identifies a resource, whichever of its names was used.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,10 +68,8 @@ impl ResourceAccount {
     }
 
     fn find(key: Key, name: &str, host: Option<Arc<Self>>) -> Arc<Self> {
-        let mut known = lock(&RESOURCE_ACCOUNTS);
-        let found = known.get(&key).and_then(Weak::upgrade);
-        // What a parent process holds is already missing from a child's available figure.
-        if let Some(account) = found.filter(|found| !found.account.is_inherited()) {
+        let mut known = lock(RESOURCE_ACCOUNTS.get_or_default());
+        if let Some(account) = known.get(&key).and_then(Weak::upgrade) {
             return account;
         }
         let parent = host.as_ref().map(|host| &host.account);

@@ -1,7 +1,6 @@
 //! NVIDIA GPUs as the management library shows them. Asking it costs no GPU memory.
 
-use std::sync::OnceLock;
-
+use memory_core_handles::internal::{ForeignCalls, PerProcess};
 use memory_core_handles::{Error, Result};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
@@ -19,7 +18,14 @@ pub(super) struct Gpu {
 }
 
 pub(super) fn gpus() -> Result<Vec<Result<Gpu>>> {
-    let nvml = library()?;
+    with_library(list)
+}
+
+pub(super) fn find(wanted: &DeviceIdentity) -> Result<Gpu> {
+    with_library(|nvml| look_up(nvml, wanted))
+}
+
+fn list(nvml: &Nvml) -> Result<Vec<Result<Gpu>>> {
     let count = nvml.device_count().map_err(failure)?;
     let gpu = |index| Ok(describe(&nvml.device_by_index(index).map_err(failure)?));
     Ok((0..count).map(gpu).collect())
@@ -27,8 +33,7 @@ pub(super) fn gpus() -> Result<Vec<Result<Gpu>>> {
 
 /// A UUID that NVML does not know never falls back on the PCI address: for a MIG instance that
 /// would give the figures of the whole card.
-pub(super) fn find(wanted: &DeviceIdentity) -> Result<Gpu> {
-    let nvml = library()?;
+fn look_up(nvml: &Nvml, wanted: &DeviceIdentity) -> Result<Gpu> {
     let device = match (wanted.bare_uuid(), wanted.pci_name()) {
         // CUDA gives the sixteen bytes without saying which kind of UUID they are.
         (Some(uuid), _) => (nvml.device_by_uuid(format!("GPU-{uuid}")))
@@ -66,13 +71,16 @@ fn describe(device: &Device<'_>) -> Gpu {
 }
 
 /// Starting NVML can take seconds, so it stays loaded. A failure is tried again next time.
-fn library() -> Result<&'static Nvml> {
-    static NVML: OnceLock<Nvml> = OnceLock::new();
-    if let Some(nvml) = NVML.get() {
-        return Ok(nvml);
-    }
-    let nvml = Nvml::init().map_err(failure)?;
-    Ok(NVML.get_or_init(|| nvml))
+/// A forked child cannot use its parent's session, and starts its own.
+fn with_library<T>(ask: impl FnOnce(&Nvml) -> Result<T>) -> Result<T> {
+    static NVML: PerProcess<Nvml> = PerProcess::new();
+    static CALLS: ForeignCalls = ForeignCalls::new();
+    let answer = CALLS.run(|| ask(NVML.get_or_try_init(Nvml::init).map_err(failure)?));
+    answer.unwrap_or_else(|| {
+        Err(unavailable(
+            "NVML was in use when this process was forked".to_owned(),
+        ))
+    })
 }
 
 fn failure(cause: NvmlError) -> Error {

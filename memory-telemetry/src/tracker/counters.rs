@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use memory_core_handles::Label;
-use memory_core_handles::internal::{PerThread, Reserved, lock};
+use memory_core_handles::internal::{ForkStamp, PerThread, Reserved, lock};
 
 use super::gauge::{Gauge, LocalCounter, LocalGauge};
 use super::history::History;
@@ -30,6 +30,8 @@ pub(super) enum Mode {
 }
 
 pub(super) struct Counters {
+    /// A forked child counts nothing and reads nothing, since it may have inherited any lock.
+    pub(super) process: ForkStamp,
     shards: PerThread<Shard>,
     shared: Box<Shared>,
 }
@@ -103,6 +105,7 @@ impl Counters {
     /// With the figures of a `pool` beneath, it keeps a timeline too.
     pub(super) fn new(mode: Mode, pool: Option<&Reserved>) -> Self {
         Self {
+            process: ForkStamp::now(),
             shards: PerThread::new(),
             shared: Box::new(Shared {
                 mode,

@@ -60,18 +60,22 @@ impl<B: Backend> Tracker<B> {
 
     /// All labels together.
     pub fn usage(&self) -> Usage {
-        self.counters.usage()
+        self.own_counters().map(Counters::usage).unwrap_or_default()
     }
 
     /// One label.
     pub fn usage_of(&self, label: impl Into<Label>) -> Usage {
-        self.counters.usage_of(label.into())
+        let usage = self.own_counters().map(|it| it.usage_of(label.into()));
+        usage.unwrap_or_default()
     }
 
     /// Every label's figures, and the live blocks if they are
     /// [tracked](crate::TrackerBuilder::blocks). Above a pool, it also has the pool's reserved
     /// bytes and limit, and a timeline in milliseconds since the tracker was made.
     pub fn snapshot(&self) -> Snapshot {
+        if self.own_counters().is_none() {
+            return Snapshot::default();
+        }
         let labels = self
             .counters
             .labels()
@@ -109,7 +113,13 @@ impl<B: Backend> Tracker<B> {
     ///
     /// The first write that failed, now or earlier. The recording ends there; allocation goes on.
     pub fn flush(&self) -> Result<()> {
+        self.counters.process.check("record")?;
         self.live_ranges.flush()
+    }
+
+    /// `None` in a forked child.
+    pub(super) fn own_counters(&self) -> Option<&Counters> {
+        (!self.counters.process.is_inherited()).then_some(&self.counters)
     }
 }
 

@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use memory_core_handles::internal::{lock, stream_id};
+use memory_core_handles::internal::{ForeignCalls, lock, stream_id};
 use memory_core_handles::{Label, Result, Stream};
 
 use super::counters::Counters;
 use super::recording::{Recording, Row};
 use crate::report::LiveBlock;
+
+/// The standard library captures and prints every backtrace under one lock.
+static BACKTRACES: ForeignCalls = ForeignCalls::new();
 
 /// Counters and recording are updated under its lock, so that both see one order of events and a
 /// replay reaches the very same peak.
@@ -53,9 +56,8 @@ impl LiveRanges {
         label: Label,
         stream: Option<&Stream>,
     ) {
-        let backtrace = self
-            .backtraces
-            .then(|| Arc::new(Backtrace::force_capture()));
+        let capture = || BACKTRACES.run(Backtrace::force_capture).map(Arc::new);
+        let backtrace = self.backtraces.then(capture).flatten();
         let entry = Entry {
             id: 0,
             size,
@@ -147,7 +149,7 @@ impl LiveRanges {
             bytes: entry.size as u64,
             label: entry.label.to_string(),
             age: Some(now - entry.since),
-            backtrace: entry.backtrace.map(|calls| calls.to_string()),
+            backtrace: (entry.backtrace).and_then(|calls| BACKTRACES.run(|| calls.to_string())),
         };
         entries.into_iter().map(block).collect()
     }

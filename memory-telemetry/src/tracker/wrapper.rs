@@ -50,6 +50,7 @@ impl<B: Backend> Tracker<B> {
     #[inline(never)]
     unsafe fn release_slowly(&self, allocation: Allocation, streams: &[Stream]) {
         match self.counters.mode() {
+            _ if self.counters.process.is_inherited() => {}
             Mode::PerBlock => {
                 // A trace has one stream for each free, so it gets the one that was added last.
                 self.live_ranges.remove(
@@ -82,6 +83,7 @@ unsafe impl<B: Backend> Backend for Tracker<B> {
 
     #[inline(always)]
     unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
+        self.counters.process.check("allocate")?;
         // SAFETY: the caller's duties are the same.
         let new = unsafe { self.upstream.allocate(request) }
             .inspect_err(|_| self.count_failure(request.label()))?;
@@ -138,7 +140,9 @@ impl<B: Backend> Paging<B> {
     }
 
     fn count_commit(&self, addr: usize, request: &Request<'_>, outcome: &Result<Granted>) {
-        let (ranges, counters) = (&self.0.live_ranges, &self.0.counters);
+        let (ranges, Some(counters)) = (&self.0.live_ranges, self.0.own_counters()) else {
+            return;
+        };
         match outcome {
             Ok(_) => ranges.add(counters, addr, request.size(), request.label(), None),
             Err(_) => counters.failed(request.label()),
@@ -146,8 +150,9 @@ impl<B: Backend> Paging<B> {
     }
 
     fn count_decommit(&self, addr: usize, size: usize) {
-        let (ranges, counters) = (&self.0.live_ranges, &self.0.counters);
-        ranges.remove(counters, addr, size, None);
+        if let Some(counters) = self.0.own_counters() {
+            self.0.live_ranges.remove(counters, addr, size, None);
+        }
     }
 }
 
@@ -162,6 +167,7 @@ unsafe impl<B: Backend> VirtualMemory for Paging<B> {
     }
 
     unsafe fn commit(&self, addr: usize, request: &Request<'_>) -> Result<Granted> {
+        self.0.counters.process.check("commit")?;
         // SAFETY: the caller's duties are the same.
         let outcome = unsafe { self.upstream().commit(addr, request) };
         self.count_commit(addr, request, &outcome);

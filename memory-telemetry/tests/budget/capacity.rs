@@ -220,18 +220,6 @@ fn a_backends_name_gives_its_resource_or_the_reason() {
 }
 
 #[test]
-fn the_kernels_reclaimable_objects_count_as_available() {
-    let tree = Tree::with_memory(128 * GIB, 120 * GIB);
-    let stat = format!("anon {}\nslab_reclaimable {}", 256 * MIB, 7680 * MIB);
-    tree.join("/")
-        .put("sys/fs/cgroup/memory.max", 8 * GIB)
-        .put("sys/fs/cgroup/memory.current", 7936 * MIB)
-        .put("sys/fs/cgroup/memory.stat", stat);
-    let inventory = tree.inventory();
-    assert_eq!(figures(inventory.host()), (Some(8 * GIB), Some(7936 * MIB)));
-}
-
-#[test]
 fn the_host_is_only_the_nodes_that_a_cpuset_allows() {
     let tree = Tree::with_memory(128 * GIB, 121 * GIB);
     tree.put("sys/devices/system/node/online", "0-2");

@@ -8,7 +8,7 @@ use std::process::Command;
 use memory_telemetry::MemoryResource;
 use serde_json::{Value, json};
 
-use crate::rig::{GIB, Tree};
+use crate::rig::{GIB, MIB, Tree};
 
 /// The exit status, and standard output on success or standard error on failure.
 fn run(folder: &Path, args: &[impl AsRef<OsStr>]) -> (i32, String) {
@@ -66,6 +66,36 @@ fn json_has_the_fields_that_scripts_rely_on() {
          "distances": {"1": 21, "33": 10}, "allowed": false},
     ]);
     assert_eq!(found["numa_nodes"], nodes);
+}
+
+/// The host's total and available bytes, and the `auto` budget, on a machine in `fixtures`.
+fn host_figures(machine: &str) -> [u64; 3] {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/budget/fixtures");
+    let found = probe(&fixtures.join(machine), "auto");
+    let host = &found["resources"][0];
+    [
+        &host["total_bytes"],
+        &host["available_bytes"],
+        &found["budget_bytes"],
+    ]
+    .map(|it| it.as_u64().unwrap())
+}
+
+#[test]
+fn the_kernels_reclaimable_objects_count_as_available() {
+    let available = 8 * GIB - 256 * MIB;
+    assert_eq!(
+        host_figures("dentry-cache"),
+        [8 * GIB, available, available * 4 / 5]
+    );
+}
+
+#[test]
+fn the_automatic_budget_fits_the_one_node_that_a_cpuset_allows() {
+    assert_eq!(
+        host_figures("cpuset-one-node"),
+        [64 * GIB, 60 * GIB, 48 * GIB]
+    );
 }
 
 #[test]

@@ -3,6 +3,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use crate::{Error, ErrorKind, Result};
+
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static WATCHING: AtomicBool = AtomicBool::new(false);
 
@@ -39,4 +41,26 @@ impl ForkStamp {
     pub fn is_inherited(self) -> bool {
         GENERATION.load(Ordering::Relaxed) != self.0
     }
+
+    /// Fails if this process is a fork of the one that made the stamp.
+    #[inline]
+    pub fn check(self, operation: &'static str) -> Result<()> {
+        match self.is_inherited() {
+            true => Err(inherited_error(operation)),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Default for ForkStamp {
+    fn default() -> Self {
+        Self::now()
+    }
+}
+
+/// The error of a forked child that uses what it inherited.
+#[cold]
+pub fn inherited_error(operation: &'static str) -> Error {
+    let detail = "it belongs to the process from which this one was forked";
+    Error::new(ErrorKind::Unavailable, operation, detail)
 }

@@ -9,6 +9,7 @@ mod fork;
 mod forward;
 pub(crate) mod graph_hold;
 mod lock;
+mod per_process;
 mod per_thread;
 mod sharded_arc;
 mod stealable;
@@ -16,9 +17,10 @@ mod stream_waits;
 
 pub use backoff::Backoff;
 pub use byte_size::ByteSize;
-pub use fork::ForkStamp;
+pub use fork::{ForkStamp, inherited_error};
 pub use graph_hold::{GraphHold, after_graphs, is_live_hold};
 pub use lock::lock;
+pub use per_process::{ForeignCalls, PerProcess};
 pub use per_thread::PerThread;
 pub use sharded_arc::{ShardedArc, ShardedRef};
 pub use stealable::{Closed, Gate, StealableCell};
@@ -26,6 +28,7 @@ pub use stream_waits::{follow_all, join_streams, wait_for_streams};
 
 pub use crate::allocation::{granted_from_bits, granted_to_bits};
 pub use crate::error::check_range;
+pub use crate::info::OnFork;
 pub use crate::stream::{
     drop_retained, is_abandoned, queue_of, record_all, retain_stream, stream_id,
 };

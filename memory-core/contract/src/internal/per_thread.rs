@@ -7,18 +7,21 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 use std::{fmt, ptr};
 
-use super::lock;
+use super::{PerProcess, lock};
 
 const ROW: usize = 64;
 const SLOTS: usize = ROW * ROW;
 const UNASSIGNED: usize = usize::MAX;
 const WITHOUT: usize = usize::MAX - 1;
 
-/// The slots that exited threads gave back, and the first that was never used.
-static VACANT: Mutex<(Vec<usize>, usize)> = Mutex::new((Vec::new(), 0));
+/// The slots that exited threads gave back.
+static RETURNED: PerProcess<Mutex<Vec<usize>>> = PerProcess::new();
+/// The first slot that was never used. A forked child goes on from there, so it never gets the
+/// values that a thread of its parent left half changed.
+static UNUSED: AtomicUsize = AtomicUsize::new(0);
 
 struct Lease;
 
@@ -26,7 +29,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let slot = SLOT.replace(WITHOUT);
         if slot < SLOTS {
-            lock(&VACANT).0.push(slot);
+            lock(RETURNED.get_or_default()).push(slot);
         }
     }
 }
@@ -40,13 +43,10 @@ fn claim_slot() -> usize {
     if SLOT.get() == UNASSIGNED {
         SLOT.set(WITHOUT);
         if LEASE.try_with(|_| ()).is_ok() {
-            let (returned, unused) = &mut *lock(&VACANT);
-            if let Some(slot) = returned.pop() {
-                SLOT.set(slot);
-            } else if *unused < SLOTS {
-                SLOT.set(*unused);
-                *unused += 1;
-            }
+            let returned = lock(RETURNED.get_or_default()).pop();
+            let next = |slot| (slot < SLOTS).then_some(slot + 1);
+            let unused = || UNUSED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next);
+            SLOT.set(returned.or_else(|| unused().ok()).unwrap_or(WITHOUT));
         }
     }
     SLOT.get()

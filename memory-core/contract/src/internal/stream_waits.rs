@@ -30,6 +30,7 @@ pub fn follow_all(stream: &Stream, all: &[Stream]) -> Result<()> {
 /// Makes `stream` wait for the other streams that use `spans`, and adds it to them.
 pub fn join_streams(stream: &Stream, spans: &[Span<'_>]) -> Result<()> {
     for span in spans {
+        span.check_process("use on a stream")?;
         let users = span.streams().ok_or_else(|| {
             let detail = "this region keeps no streams, so it could be freed while in use";
             Error::new(ErrorKind::Unsupported, "use on a stream", detail)

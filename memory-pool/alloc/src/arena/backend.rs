@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use memory_core_handles::internal::{ForkStamp, lock};
+use memory_core_handles::internal::{ForkStamp, OnFork, lock};
 use memory_core_handles::{
     Allocation, Backend, BackendInfo, Deadline, Error, ErrorKind, Failed, MemoryDescriptor,
     NixlDescriptor, RegionMut, Registration, Request, Result, Span, Stream, Transfer,
@@ -40,9 +40,14 @@ impl<S: RegionMut + MemoryDescriptor> ArenaBackend<S> {
             .expect("the only owner")
             .span_mut();
         let (base, capacity) = (span.addr(), span.size() / page * page);
+        let on_fork = match span.is_copied_by_fork() {
+            true => OnFork::Copied,
+            false => OnFork::NotCopied,
+        };
         let info = BackendInfo::new("arena", span.kind(), span.access())
             .with_alignment(1 << (base | page).trailing_zeros())
             .with_granularity(page)
+            .with_on_fork(on_fork)
             .in_one_region();
 
         let mut placement = Placement::new();
@@ -103,13 +108,7 @@ unsafe impl<S: RegionMut + 'static> Backend for ArenaBackend<S> {
     }
 
     unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation> {
-        if self.fork.is_inherited() {
-            return Err(self.refuse(
-                ErrorKind::Unavailable,
-                "the arena belongs to the parent process",
-                request,
-            ));
-        }
+        (self.fork.check("allocate")).map_err(|error| error.with_backend(self.info.name()))?;
         if request.align() > self.info.alignment() && self.info.alignment() != self.page {
             return Err(self.refuse(
                 ErrorKind::Unsupported,

@@ -123,8 +123,10 @@ unsafe impl Backend for Pool {
     }
 
     fn subscribe(&self, holder: Weak<dyn Reclaim>) {
-        self.engine.holders.add(holder.clone());
-        self.engine.heap.upstream.subscribe(holder);
+        if let Some(heap) = self.engine.own_heap() {
+            self.engine.holders.add(holder.clone());
+            heap.upstream.subscribe(holder);
+        }
     }
 
     fn find_layer(&self, kind: TypeId) -> Option<&dyn Any> {

@@ -86,6 +86,7 @@ fn describe<R: Region>(
         .ok_or_else(|| unsupported(format!("DLPack has no {:?}", tensor.dtype())))?;
     let bytes = tensor.byte_range();
     let span = span_of(tensor).narrow(bytes.start, bytes.len())?;
+    span.check_process("export a DLPack tensor")?;
     let device = device_of(&span)?;
     order_streams(&span, stream)?;
     let shape = numbers.as_mut_ptr();

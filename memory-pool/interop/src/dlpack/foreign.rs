@@ -1,7 +1,7 @@
 //! The memory of an imported tensor, as a region.
 #![allow(unsafe_code)]
 
-use memory_core_handles::internal::wait_for_streams;
+use memory_core_handles::internal::{ForkStamp, wait_for_streams};
 use memory_core_handles::{
     Access, Memory, NixlCompatible, Region, RegionMut, Span, StorageKind, StreamSet,
     describe_by_span,
@@ -21,6 +21,7 @@ pub struct ForeignMemory {
     kind: StorageKind,
     access: Access,
     device: Option<Memory>,
+    process: ForkStamp,
 }
 
 impl ForeignMemory {
@@ -30,6 +31,7 @@ impl ForeignMemory {
     /// transfer.
     pub(super) unsafe fn new(source: DlpackTensor, span: Span<'_>, device: Option<Memory>) -> Self {
         Self {
+            process: source.process,
             source: Some(source),
             addr: span.addr(),
             size: span.size(),
@@ -57,6 +59,7 @@ unsafe impl Region for ForeignMemory {
         Span::new(self.addr, self.size, self.kind, self.access)
             .with_transfer(self.device.as_ref().and_then(|device| device.transfer()))
             .with_streams(self.source.as_ref().map(|source| &source.streams))
+            .made_by(self.process, false)
     }
 }
 

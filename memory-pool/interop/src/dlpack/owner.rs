@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::{fmt, mem};
 
+use memory_core_handles::internal::ForkStamp;
 use memory_core_handles::{Access, Error, ErrorKind, Failed, Result, StreamSet};
 
 use super::abi::{
@@ -34,6 +35,8 @@ pub struct DlpackTensor {
     /// What the CPU may do with host or unified memory.
     pub(super) host_access: Access,
     pub(super) streams: StreamSet,
+    /// DLPack does not say whether host memory is pinned or shared, so no child may use it.
+    pub(super) process: ForkStamp,
 }
 
 /// The right to call one deleter.
@@ -124,6 +127,7 @@ impl DlpackTensor {
             managed: Managed(managed.cast()),
             host_access: Access::Shared,
             streams: StreamSet::new(),
+            process: ForkStamp::now(),
         }
     }
 
@@ -184,6 +188,7 @@ impl DlpackTensor {
     }
 
     pub(super) fn header(&self, operation: &'static str) -> Result<&DLManagedTensorVersioned> {
+        self.process.check(operation)?;
         // SAFETY: it is live, and every version begins with its number.
         let DLPackVersion { major, minor } = unsafe { (*self.managed.0.as_ptr()).version };
         if major != VERSION.major {

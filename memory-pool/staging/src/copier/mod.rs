@@ -6,6 +6,7 @@ mod staging;
 
 use std::fmt;
 
+use memory_core_handles::internal::ForkStamp;
 use memory_core_handles::{Backend, Move, Region, RegionMut, Result, start_moves};
 
 use pipeline::{InFlight, Inspect};
@@ -30,6 +31,7 @@ pub use staging::Staging;
 /// ```
 pub struct Copier {
     staging: Staging,
+    process: ForkStamp,
 }
 
 impl Copier {
@@ -45,7 +47,8 @@ impl Copier {
 
     #[doc(hidden)]
     pub fn from_staging(staging: Staging) -> Self {
-        Self { staging }
+        let process = ForkStamp::now();
+        Self { staging, process }
     }
 
     /// Copies `src` to `dst`, which has the same size, and returns when it is done.
@@ -62,6 +65,7 @@ impl Copier {
     /// Copies the first region of each pair to the second. Small pairs share a half of the staging
     /// memory, so they reach the devices in batches. If any sizes differ, nothing is copied.
     pub fn copy_batch<S: Region, D: RegionMut>(&self, pairs: &mut [(S, D)]) -> Result<()> {
+        self.process.check("copy")?;
         let (direct, staged): (Vec<_>, Vec<_>) = pipeline::moves_of(pairs)?
             .into_iter()
             .partition(|step| step.src.size() == 0 || step.has_route());
@@ -80,6 +84,7 @@ impl Copier {
         pairs: &mut [(S, D)],
         inspect: Inspect<'_>,
     ) -> Result<()> {
+        self.process.check("copy")?;
         // SAFETY: the pairs stay uniquely borrowed until the pipeline has stopped.
         unsafe { self.stage(&pipeline::moves_of(pairs)?, inspect) }
     }

@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use memory_core_handles::internal::{ForkStamp, OnFork};
 use memory_core_handles::{
     Allocation, Backend, Block, Deadline, ErrorKind, Label, Memory, Region, RegionMut, Request,
     Result, Span,
@@ -21,12 +22,16 @@ pub(crate) struct TierMemory {
     label: Label,
     /// An empty block, whose span has all but the range of any other.
     template: Block,
+    process: ForkStamp,
+    is_copied_by_fork: bool,
 }
 
 impl TierMemory {
     pub(crate) fn new(backend: Arc<dyn Backend>, layout: Layout, label: Label) -> Result<Self> {
         Ok(Self {
             template: Memory::new(Arc::clone(&backend)).alloc(0)?,
+            process: ForkStamp::now(),
+            is_copied_by_fork: backend.info().on_fork() == OnFork::Copied,
             backend,
             layout,
             label,
@@ -40,7 +45,9 @@ impl TierMemory {
     #[inline]
     pub(crate) fn span(&self, addr: usize, size: usize) -> Span<'_> {
         let of = self.template.span();
-        Span::new(addr, size, of.kind(), of.access()).with_transfer(of.transfer())
+        Span::new(addr, size, of.kind(), of.access())
+            .with_transfer(of.transfer())
+            .made_by(self.process, self.is_copied_by_fork)
     }
 
     /// `size` bytes at `addr`, as a region.

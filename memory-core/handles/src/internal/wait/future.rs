@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Wake, Waker};
 use std::thread;
 
-use memory_core_contract::internal::lock;
+use memory_core_contract::internal::{ForkStamp, lock};
 use memory_core_contract::{Deadline, Error, Result};
 
 use super::waiter::{Mode, Next, Waiter};
@@ -23,14 +23,17 @@ pub async fn in_turn_async<T: Send + 'static>(
     heeds_may_block: bool,
     attempt: impl FnMut() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let job = CancelOnDrop(Arc::new(Job(Mutex::new(State {
-        work: None,
-        is_scheduled: true,
-        is_woken: false,
-        is_cancelled: false,
-        outcome: None,
-        task: None,
-    }))));
+    let job = CancelOnDrop(
+        Arc::new(Job(Mutex::new(State {
+            work: None,
+            is_scheduled: true,
+            is_woken: false,
+            is_cancelled: false,
+            outcome: None,
+            task: None,
+        }))),
+        ForkStamp::now(),
+    );
     {
         let mut work = Work {
             waiter: Waiter::new(Some(deadline), Mode::Poll, job.0.clone().into()),
@@ -45,7 +48,11 @@ pub async fn in_turn_async<T: Send + 'static>(
         lock(&job.0.0).work = Some(work);
     }
     Workers::get().submit(job.0.clone());
-    poll_fn(|context| job.0.poll(context.waker())).await
+    poll_fn(|context| {
+        job.1.check("wait for memory")?;
+        job.0.poll(context.waker())
+    })
+    .await
 }
 
 struct Work<T> {
@@ -150,10 +157,14 @@ impl<T: Send + 'static> Wake for Job<T> {
 }
 
 /// If a worker is in the middle of an attempt, that worker drops whatever comes of it.
-struct CancelOnDrop<T>(Arc<Job<T>>);
+struct CancelOnDrop<T>(Arc<Job<T>>, ForkStamp);
 
 impl<T> Drop for CancelOnDrop<T> {
     fn drop(&mut self) {
+        if self.1.is_inherited() {
+            // A worker of the parent may have been in the middle of it.
+            return mem::forget(Arc::clone(&self.0));
+        }
         let mut state = lock(&self.0.0);
         (state.is_cancelled, state.is_scheduled) = (true, true);
         let left = (state.outcome.take(), state.work.take(), state.task.take());

@@ -1,15 +1,13 @@
 //! The background threads that all futures and tiers of a process share, and their timers.
-#![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
-use std::{mem, ptr, thread};
+use std::{mem, thread};
 
-use memory_core_contract::internal::{ForkStamp, lock};
+use memory_core_contract::internal::{ForkStamp, PerProcess, lock};
 use memory_core_contract::{Deadline, Error};
 
 /// More than one, so that a holder which spills to a slow disk does not delay unrelated requests.
@@ -56,6 +54,7 @@ impl State {
 }
 
 /// Threads that start on demand and end when idle.
+#[derive(Default)]
 pub struct Workers {
     stamp: ForkStamp,
     state: Mutex<State>,
@@ -76,23 +75,8 @@ impl Drop for Timer {
 impl Workers {
     /// This process's workers. A forked child makes its own, and never touches its parent's lock.
     pub fn get() -> &'static Self {
-        static CURRENT: AtomicPtr<Workers> = AtomicPtr::new(ptr::null_mut());
-        loop {
-            let known = CURRENT.load(Ordering::Acquire);
-            // SAFETY: the pointer is null, or comes from the leak below and is valid for ever.
-            if let Some(workers) = unsafe { known.as_ref() }
-                && !workers.stamp.is_inherited()
-            {
-                return workers;
-            }
-            let fresh = Box::leak(Box::new(Self {
-                stamp: ForkStamp::now(),
-                state: Mutex::default(),
-                arrival: Condvar::new(),
-            }));
-            // If another thread was first, the next round finds its value.
-            let _ = CURRENT.compare_exchange(known, fresh, Ordering::AcqRel, Ordering::Acquire);
-        }
+        static WORKERS: PerProcess<Workers> = PerProcess::new();
+        WORKERS.get_or_default()
     }
 
     /// Runs `task` once the few tasks that are ahead of it have ended.

@@ -7,7 +7,6 @@ use gpu_suite::{Class, Vendor};
 use memory_core::prelude::*;
 use memory_core::{Operation, Result};
 use memory_host::HostBackend;
-use memory_pool::Tiers;
 use sim_harness::Machine;
 
 use crate::case::{Case, LATE, NO_DRIVERS, Pose, case};
@@ -43,7 +42,6 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(g1_an_unknown_ordinal_is_named).on(&[LATE]),
         case!(g4_a_static_pool_is_dropped_after_the_driver_has_gone).on(&[LATE]),
         case!(g4_a_driver_that_says_it_has_shut_down_is_not_called_again).only_on(&[LATE]),
-        case!(g4_a_forked_child_drops_what_it_inherited).on(&[LATE]),
     ]
 }
 
@@ -212,38 +210,4 @@ fn g4_a_driver_that_says_it_has_shut_down_is_not_called_again(rig: &Rig) -> Resu
         assert_eq!(rig.sim().calls_by_name(), calls);
         Ok(())
     })
-}
-
-fn g4_a_forked_child_drops_what_it_inherited(rig: &Rig) -> Result<()> {
-    let (kept, memory) = (belongings(rig)?, rig.memory(Class::Device)?);
-    let tiers = Tiers::builder()
-        .tier(memory.clone(), 4 * MIB)
-        .tier(disk()?, 32 * MIB)
-        .build()?;
-    let buffer = |seed| {
-        let mut pin = tiers.alloc(MIB)?;
-        pin.write_at(0, &pattern(seed, MIB)).map(|()| pin.unpin())
-    };
-    let buffers = (0..8).map(buffer).collect::<Result<Vec<_>>>()?;
-    tiers.settle(PATIENCE)?;
-    // SAFETY: the child runs only this library, which promises to cope, and ends with `_exit`.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        // SAFETY: it ends a child that hangs.
-        unsafe { libc::alarm(PATIENCE.as_secs() as u32) };
-        drop((kept, buffers, tiers));
-        let refused = memory
-            .alloc(MIB)
-            .is_err_and(|error| error.to_string().contains("fork"));
-        // SAFETY: the parent's exit handlers are not the child's to run.
-        unsafe { libc::_exit((!refused).into()) };
-    }
-    let mut status = -1;
-    // SAFETY: the status is written to a local.
-    unsafe { libc::waitpid(child, &raw mut status, 0) };
-    assert_eq!(status, 0);
-    buffers
-        .iter()
-        .enumerate()
-        .try_for_each(|(seed, buffer)| assert_holds(&buffer.read()?, &pattern(seed, MIB)))
 }

@@ -16,6 +16,7 @@ mod driver_pool;
 mod events;
 mod faults;
 mod foreign_memory;
+mod forks;
 mod hints;
 mod hip_pages;
 mod kernels;
@@ -67,6 +68,7 @@ fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
         ("events", events::cases()),
         ("faults", faults::cases()),
         ("foreign_memory", foreign_memory::cases()),
+        ("forks", forks::cases()),
         ("hints", hints::cases()),
         ("hip_pages", hip_pages::cases()),
         ("kernels", kernels::cases()),
