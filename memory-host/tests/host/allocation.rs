@@ -5,7 +5,7 @@ use memory_host::prelude::*;
 use memory_host::{HeapBackend, HostBackend};
 use memory_os::{HostCapacity, page_size};
 
-use crate::kernel::{has_flag, holds_in_child, resident_pages};
+use crate::kernel::{has_flag, resident_pages};
 
 const MIB: usize = 1 << 20;
 

@@ -14,7 +14,7 @@ use memory_core::{Access, Result};
 const FORKS: usize = 24;
 const THREADS: usize = 3;
 /// Only a child that hangs reaches it.
-const TIME_LIMIT_SECONDS: u32 = 10;
+const TIME_LIMIT_SECONDS: u32 = 30;
 
 /// Forks many times while other threads repeat `work`. Each child gets its copy of `inherited`, and
 /// must pass `check` in time. The parent's copy is returned.

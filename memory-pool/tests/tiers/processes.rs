@@ -11,7 +11,7 @@ use memory_pool::Retention::Kept;
 use memory_pool::Tiers;
 
 use crate::contents::{assert_intact, units};
-use crate::{AMPLE, UNIT, host_and_disk};
+use crate::{AMPLE, UNIT};
 
 const CHILD: &str = "MEMORY_TIERS_CHILD";
 

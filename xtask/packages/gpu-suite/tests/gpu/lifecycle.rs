@@ -10,7 +10,7 @@ use memory_host::HostBackend;
 use sim_harness::Machine;
 
 use crate::case::{Case, LATE, NO_DRIVERS, Pose, case};
-use crate::rig::{MIB, PATIENCE, Rig, assert_holds, disk, on_stream, pattern, patterned};
+use crate::rig::{MIB, Rig, assert_holds, on_stream, pattern, patterned};
 
 const NO_DEVICES: Pose = Pose("no_devices", |machine| machine.nvidia(0).amd(0));
 const STUB: Pose = Pose("stub", Machine::stub);
