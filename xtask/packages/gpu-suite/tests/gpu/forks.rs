@@ -6,11 +6,12 @@ mod busy_parent;
 use std::panic::{self, AssertUnwindSafe};
 
 use gpu_suite::{Class, Vendor};
-use memory_core::Result;
 use memory_core::prelude::*;
+use memory_core::{Fence, Result};
 use memory_cuda::{DeviceStorage, PinnedStorage};
 use memory_host::HostBackend;
-use memory_pool::{Allocator, ArenaAllocator, DerefMemType, TensorBlockPool, Tiers};
+use memory_pool::{Allocator, ArenaAllocator, DerefMemType, Pool, TensorBlockPool, Tiers};
+use memory_telemetry::{CapacitySource, Inventory};
 
 use crate::case::{Case, LATE, case};
 use crate::rig::{MIB, PATIENCE, Rig, assert_holds, disk, on_stream, pattern, patterned};
@@ -26,6 +27,9 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(a_child_cannot_reach_single_buffers).only_for(Vendor::Cuda),
         case!(a_child_cannot_use_a_gpu_or_its_streams_and_fences),
         case!(a_child_cannot_start_the_driver_again),
+        case!(a_child_reads_capacities_through_nvml)
+            .only_on(&[LATE])
+            .only_for(Vendor::Cuda),
         case!(a_child_starts_a_driver_that_its_parent_has_not),
     ];
     cases.map(|case| case.on(&[LATE])).into()
@@ -100,20 +104,19 @@ fn a_child_cannot_use_a_gpu_or_its_streams_and_fences(rig: &Rig) -> Result<()> {
     drop(on_stream(&pool, &stream, MIB)?);
     gpu.copy_on(&stream, &source, &mut block)?;
     let inherited = (stream.record()?, stream, pool, block);
-    let check =
-        |(fence, stream, pool, mut block): (memory_core::Fence, Stream, Memory<_>, Block)| {
-            assert_refused(fence.wait(PATIENCE));
-            assert_refused(stream.synchronize(PATIENCE));
-            assert_refused(gpu.create_stream());
-            assert_refused(gpu.copy_on(&stream, &source, &mut block));
-            assert_refused(gpu.fill_on(&stream, &mut block, 0));
-            assert_refused(gpu.device_address(&block));
-            assert_refused(gpu.pin(vec![0u8; SIZE]));
-            assert_refused(gpu.trim_driver_pool());
-            assert_refused(block.detach_streams(PATIENCE));
-            assert_refused(pool.alloc(SIZE));
-            Ok(())
-        };
+    let check = |(fence, stream, pool, mut block): (Fence, Stream, Memory<Pool>, Block)| {
+        assert_refused(fence.wait(PATIENCE));
+        assert_refused(stream.synchronize(PATIENCE));
+        assert_refused(gpu.create_stream());
+        assert_refused(gpu.copy_on(&stream, &source, &mut block));
+        assert_refused(gpu.fill_on(&stream, &mut block, 0));
+        assert_refused(gpu.device_address(&block));
+        assert_refused(gpu.pin(vec![0u8; SIZE]));
+        assert_refused(gpu.trim_driver_pool());
+        assert_refused(block.detach_streams(PATIENCE));
+        assert_refused(pool.alloc(SIZE));
+        Ok(())
+    };
     let (.., block) = fork_during(device_work(rig)?, inherited, check);
     assert_holds(&block, &pattern(1, SIZE))
 }
@@ -136,4 +139,20 @@ fn a_child_starts_a_driver_that_its_parent_has_not(rig: &Rig) -> Result<()> {
     };
     assert_eq!(in_child(round_trip), Ok(()));
     round_trip()
+}
+
+fn a_child_reads_capacities_through_nvml(rig: &Rig) -> Result<()> {
+    let totals = || {
+        let found = Inventory::discover();
+        let cards =
+            (found.resources().iter()).filter(|it| it.capacity_source == CapacitySource::Nvml);
+        cards.map(|card| card.total_bytes).collect::<Vec<_>>()
+    };
+    let in_parent = totals();
+    assert!(!in_parent.is_empty());
+    fork_during(device_work(rig)?, (), |()| {
+        assert_eq!(totals(), in_parent);
+        Ok(())
+    });
+    Ok(())
 }
