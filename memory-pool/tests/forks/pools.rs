@@ -229,7 +229,10 @@ pub(crate) fn host_allocator() -> Result<()> {
             bytes.resize(100, 7u8);
             bytes
         };
-        let work = || Ok(drop([(); 32].map(vector)));
+        let work = || {
+            drop([(); 32].map(vector));
+            Ok(())
+        };
         let vectors = fork_during(work, [(); 32].map(vector), |mut vectors| {
             assert_eq!(vectors[0].try_reserve(KIB).is_ok(), is_private);
             Ok(())
