@@ -1,5 +1,6 @@
 //! The block pool, and handing memory to other libraries.
 
+mod addresses;
 #[cfg(feature = "allocator-api2")]
 mod collections;
 mod dlpack;

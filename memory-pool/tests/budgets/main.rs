@@ -2,12 +2,15 @@
 #![cfg(all(feature = "telemetry", not(loom)))]
 
 mod callbacks;
+#[cfg(feature = "stack")]
+mod configs;
 mod executor;
 mod futures;
 mod metrics;
 mod order;
 mod pools;
 mod queries;
+mod resizing;
 mod stacks;
 mod starvation;
 mod subscribers;

@@ -49,6 +49,7 @@ pub(crate) fn pool() -> Result<()> {
         let blocks = fork_during(work, blocks, |mut blocks| {
             (blocks.iter_mut()).try_for_each(|block| check_bytes(block, is_private))?;
             assert_refused(pool.alloc(100));
+            assert_refused(blocks[1].resize(2 * MIB));
             assert_eq!((pool.stats(), pool.trim()), (PoolStats::default(), 0));
             assert_refused(Pool::new(pool.clone()).and_then(|it| Memory::new(it).alloc(1)));
             assert_own_copy(&mut marked(Memory::new(Pool::new(host())?).alloc(100)?)?)
@@ -222,7 +223,7 @@ pub(crate) fn host_allocator() -> Result<()> {
     use allocator_api2::vec::Vec;
 
     let heap = Memory::new(memory_host::HeapBackend::new()).erased();
-    for (upstream, is_private) in [(heap, true), (mapped()?, false)] {
+    for upstream in [heap, mapped()?] {
         let allocator = memory_pool::HostAllocator::new(upstream)?;
         let vector = |_| {
             let mut bytes = Vec::new_in(allocator.clone());
@@ -234,7 +235,7 @@ pub(crate) fn host_allocator() -> Result<()> {
             Ok(())
         };
         let vectors = fork_during(work, [(); 32].map(vector), |mut vectors| {
-            assert_eq!(vectors[0].try_reserve(KIB).is_ok(), is_private);
+            assert!(vectors[0].try_reserve(KIB).is_err());
             Ok(())
         });
         assert!(vectors.iter().all(|bytes| bytes[..] == [7; 100]));

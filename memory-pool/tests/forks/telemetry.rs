@@ -76,6 +76,7 @@ pub(crate) fn tracker() -> Result<()> {
         let block = marked(alloc(&Label::new("inherited"))?)?;
         let _kept = fork_during(work, block, |mut block| {
             assert_own_copy(&mut block)?;
+            assert_refused(block.resize(MIB));
             drop(block);
             assert_refused(memory.alloc(1));
             assert_refused(memory.flush());

@@ -45,6 +45,7 @@ const BLOCKS: &str = "memory-pool/blocks";
 const TIERS: &str = "memory-pool/tiers";
 const CACHE: &str = "memory-pool/cache";
 const INTEROP: &str = "memory-pool/interop";
+const STACK: &str = "memory-pool/stack";
 const REPLAY: &str = "memory-pool/replay";
 const POOL_FRONT: &str = "memory-pool";
 const CORE: &[&str] = &[HANDLES, TENSOR];
@@ -77,14 +78,10 @@ const LAYERS: &[Layer] = &[
     layer(TIERS, &[ALLOC, BLOCKS, STAGING]),
     layer(CACHE, &[TIERS, DISK]),
     layer(INTEROP, &[OS]),
-    layer(
-        REPLAY,
-        &[
-            CORE_FRONT, HOST, NUMA, CUDA, ROCM, NIXL, TELEMETRY, CACHE, INTEROP,
-        ],
-    ),
+    layer(STACK, &[HOST, NUMA, DISK, CUDA, ROCM, TELEMETRY, TIERS]),
+    layer(REPLAY, &[CORE_FRONT, NIXL, STACK, CACHE, INTEROP]),
     Layer {
-        optional: &[HOST, NUMA, DISK, CUDA, ROCM, TELEMETRY],
+        optional: &[HOST, NUMA, DISK, CUDA, ROCM, TELEMETRY, STACK],
         ..layer(
             POOL_FRONT,
             &[ALLOC, STAGING, BLOCKS, TIERS, CACHE, INTEROP, REPLAY],
@@ -156,6 +153,10 @@ pub fn check(published: &[Value], workspace: &Path) -> Result<()> {
             faults.extend(
                 (!is_allowed).then(|| format!("{name} may not depend on {to} in this way")),
             );
+        }
+        // What an integration builds is up to the library that it serves.
+        if folder.starts_with("integrations/") {
+            continue;
         }
         let tree = shell::output(
             shell::cargo(&format!(
