@@ -141,7 +141,7 @@ fn a_child_starts_a_driver_that_its_parent_has_not(rig: &Rig) -> Result<()> {
     round_trip()
 }
 
-fn a_child_reads_capacities_through_nvml(rig: &Rig) -> Result<()> {
+fn a_child_reads_capacities_through_nvml(_: &Rig) -> Result<()> {
     let totals = || {
         let found = Inventory::discover();
         let cards =
@@ -150,7 +150,9 @@ fn a_child_reads_capacities_through_nvml(rig: &Rig) -> Result<()> {
     };
     let in_parent = totals();
     assert!(!in_parent.is_empty());
-    fork_during(device_work(rig)?, (), |()| {
+    // The simulated NVML shares one lock with the simulated CUDA, so the parent uses neither.
+    let work = || Memory::new(HostBackend::new()).alloc(SIZE).map(drop);
+    fork_during(work, (), |()| {
         assert_eq!(totals(), in_parent);
         Ok(())
     });
