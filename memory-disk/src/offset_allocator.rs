@@ -1,13 +1,13 @@
 //! Which offsets of a scratch file are handed out.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+
+use memory_os::RangeSet;
 
 /// Best fit over the gaps below `end`; everything from `end` up is free.
 #[derive(Debug, Default)]
 pub(crate) struct OffsetAllocator {
-    by_start: BTreeMap<usize, usize>,
-    by_len: BTreeSet<(usize, usize)>,
+    gaps: RangeSet,
     end: usize,
 }
 
@@ -26,53 +26,23 @@ impl OffsetAllocator {
             let end = start.checked_add(len)?;
             (end <= to).then_some(start..end)
         };
-        let fitting = self
-            .by_len
-            .range((len, 0)..)
-            .find_map(|&(gap, start)| Some((start..start + gap, place(start, start + gap)?)));
-        let (gap, taken) = match fitting {
-            Some((gap, taken)) => {
-                self.remove_gap(gap.start);
-                (gap, taken)
-            }
-            None => {
-                let taken = place(self.end, Self::LIMIT)?;
-                let from = std::mem::replace(&mut self.end, taken.end);
-                (from..taken.end, taken)
-            }
-        };
-        self.add_gap(gap.start..taken.start);
-        self.add_gap(taken.end..gap.end);
+        let fitting = (self.gaps.at_least(len)).find_map(|gap| place(gap.start, gap.end));
+        if let Some(taken) = fitting {
+            self.gaps.remove(&taken);
+            return Some(taken);
+        }
+        let taken = place(self.end, Self::LIMIT)?;
+        let from = std::mem::replace(&mut self.end, taken.end);
+        self.gaps.insert(from..taken.start, &(0..Self::LIMIT));
         Some(taken)
     }
 
-    pub(crate) fn free(&mut self, mut range: Range<usize>) {
-        if let Some((&start, &len)) = self.by_start.range(..range.start).next_back()
-            && start + len == range.start
-        {
-            self.remove_gap(start);
-            range.start = start;
+    pub(crate) fn free(&mut self, range: Range<usize>) {
+        self.gaps.insert(range, &(0..Self::LIMIT));
+        if let Some(last) = self.gaps.ending_at(self.end) {
+            self.gaps.remove(&last);
+            self.end = last.start;
         }
-        range.end += self.remove_gap(range.end);
-        if range.end == self.end {
-            self.end = range.start;
-        } else {
-            self.add_gap(range);
-        }
-    }
-
-    fn add_gap(&mut self, gap: Range<usize>) {
-        if !gap.is_empty() {
-            self.by_start.insert(gap.start, gap.len());
-            self.by_len.insert((gap.len(), gap.start));
-        }
-    }
-
-    /// Returns the length of the gap that began at `start`, or zero if none did.
-    fn remove_gap(&mut self, start: usize) -> usize {
-        let len = self.by_start.remove(&start).unwrap_or(0);
-        self.by_len.remove(&(len, start));
-        len
     }
 }
 
@@ -106,7 +76,7 @@ mod tests {
                 }
             }
             live.into_iter().for_each(|range| allocator.free(range));
-            prop_assert_eq!((allocator.end(), allocator.by_start.len(), allocator.by_len.len()), (0, 0, 0));
+            prop_assert_eq!((allocator.end(), allocator.gaps.at_least(0).count()), (0, 0));
         }
     }
 

@@ -8,8 +8,9 @@ use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use memory_os::RangeSet;
+
 use super::map::{AddressMap, Supply};
-use super::range_set::RangeSet;
 use super::survey::Survey;
 
 /// How many slides or chunks are compared.

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use memory_core_handles::Allocation;
-
-use super::range_set::RangeSet;
+use memory_os::RangeSet;
 
 /// A tier grows by at least this much at a time.
 const LEAST_STEP: usize = 64 << 10;

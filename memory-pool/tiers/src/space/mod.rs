@@ -2,7 +2,6 @@
 
 mod compaction;
 mod map;
-mod range_set;
 mod resize;
 mod survey;
 

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-#[derive(Default)]
-pub(super) struct RangeSet {
+/// Ranges that do not overlap. Every operation takes logarithmic time.
+#[derive(Debug, Default)]
+pub struct RangeSet {
     ends: BTreeMap<usize, usize>,
     by_len: BTreeSet<(usize, usize)>,
 }
 
 impl RangeSet {
     /// Adds `range`, merged with the neighbours that lie within `bounds`.
-    pub(super) fn insert(&mut self, mut range: Range<usize>, bounds: &Range<usize>) {
+    pub fn insert(&mut self, mut range: Range<usize>, bounds: &Range<usize>) {
         if range.start > bounds.start
             && let Some(before) = self.ending_at(range.start)
         {
@@ -27,8 +28,8 @@ impl RangeSet {
         self.add_whole(range);
     }
 
-    /// Takes out `range`, which lies within one range of the set.
-    pub(super) fn remove(&mut self, range: &Range<usize>) {
+    /// Takes out `range`. Panics unless it lies within one range of the set.
+    pub fn remove(&mut self, range: &Range<usize>) {
         let whole = self.containing(range.start);
         let whole = whole.filter(|whole| range.end <= whole.end);
         let whole = whole.expect("the range is in the set");
@@ -49,26 +50,29 @@ impl RangeSet {
         self.by_len.remove(&(range.len(), range.start));
     }
 
-    pub(super) fn containing(&self, addr: usize) -> Option<Range<usize>> {
+    /// The range that has `addr` in it.
+    pub fn containing(&self, addr: usize) -> Option<Range<usize>> {
         let (&start, &end) = self.ends.range(..=addr).next_back()?;
         (addr < end).then_some(start..end)
     }
 
-    pub(super) fn starting_at(&self, addr: usize) -> Option<Range<usize>> {
+    /// The range whose first address is `addr`.
+    pub fn starting_at(&self, addr: usize) -> Option<Range<usize>> {
         self.ends.get(&addr).map(|&end| addr..end)
     }
 
-    pub(super) fn ending_at(&self, addr: usize) -> Option<Range<usize>> {
+    /// The range that ends just before `addr`.
+    pub fn ending_at(&self, addr: usize) -> Option<Range<usize>> {
         (self.containing(addr.checked_sub(1)?)).filter(|range| range.end == addr)
     }
 
     /// The ranges that start within `starts`, in order of address.
-    pub(super) fn within(&self, starts: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    pub fn within(&self, starts: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         self.ends.range(starts).map(|(&start, &end)| start..end)
     }
 
     /// The ranges of `len` or more, shortest first.
-    pub(super) fn at_least(&self, len: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
+    pub fn at_least(&self, len: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
         (self.by_len.range((len, 0)..)).map(|&(len, start)| start..start + len)
     }
 }
