@@ -1,7 +1,7 @@
 //! Allocating for code that keeps only an address.
 
+use std::collections::hash_map;
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -69,10 +69,18 @@ impl AddressAllocator {
     #[inline(always)]
     pub fn alloc(&self, request: Request<'_>) -> Result<usize> {
         self.blocks.check_process("allocate")?;
-        // As in `insert`, no destructor may take the block's address.
-        let block = ManuallyDrop::new(self.memory.alloc_with(request)?);
-        let addr = self.address_of(&block, &request);
-        (self.blocks).insert(addr, Entry::Owned(ManuallyDrop::into_inner(block)));
+        let outcome = self.memory.alloc_with(request);
+        let addr = match &outcome {
+            Ok(block) => self.address_of(block, &request),
+            Err(error) => return Err(error.clone()),
+        };
+        // The block moves only after the lock has drained the store buffer. Wide loads of its
+        // freshly written fields would otherwise stall.
+        if let hash_map::Entry::Vacant(place) = self.blocks.shard_for(addr).entries.entry(addr)
+            && let Ok(block) = outcome
+        {
+            place.insert(Entry::Owned(block));
+        }
         Ok(addr)
     }
 
@@ -85,7 +93,7 @@ impl AddressAllocator {
         }
         let freed = match stream {
             None => self.blocks.remove_and(addr, drop).map(Ok),
-            Some(stream) => self.blocks.remove_and(addr, |entry| match entry {
+            Some(stream) => self.blocks.remove_and(addr, |(_, entry)| match entry {
                 Entry::Owned(ref block) => block.use_on(stream),
                 Entry::Shared(ref block) => block.use_on(stream),
             }),

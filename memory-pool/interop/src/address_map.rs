@@ -1,8 +1,8 @@
 //! A table from addresses to their owners, for many threads.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 
 use memory_core_handles::internal::spin::{Guard, SpinLock};
 use memory_core_handles::internal::{ForkStamp, PerThread};
@@ -26,8 +26,8 @@ pub(crate) struct AddressMap<T: Send> {
 
 pub(crate) type Entries<T> = HashMap<usize, T, BuildHasherDefault<AddressHasher>>;
 
-struct Shard<T> {
-    entries: Entries<T>,
+pub(crate) struct Shard<T> {
+    pub(crate) entries: Entries<T>,
     /// How many of its thread's next entries go to the shared shards.
     to_share: usize,
 }
@@ -67,18 +67,13 @@ impl<T: Send> AddressMap<T> {
     }
 
     /// `addr` is not in the map.
-    #[inline(always)]
     pub(crate) fn insert(&self, addr: usize, value: T) {
-        // Nothing may take the value's address, as a destructor or `HashMap::insert` would. It then
-        // stays in registers, where copying it through the stack took a quarter of the time.
-        let value = ManuallyDrop::new(value);
-        if let Entry::Vacant(place) = self.shard_for(addr).entries.entry(addr) {
-            place.insert(ManuallyDrop::into_inner(value));
-        }
+        self.shard_for(addr).entries.insert(addr, value);
     }
 
+    /// The shard for a new entry at `addr`.
     #[inline(always)]
-    fn shard_for(&self, addr: usize) -> Guard<'_, Shard<T>> {
+    pub(crate) fn shard_for(&self, addr: usize) -> Guard<'_, Shard<T>> {
         if let Some(own) = self.own.get_or(Shard::new) {
             let mut own = own.lock();
             if own.to_share == 0 {
@@ -90,27 +85,36 @@ impl<T: Send> AddressMap<T> {
     }
 
     /// Removes the entry of `addr` and gives it to `then`, with no lock held. Each way of finding
-    /// it has its own call, so that the usual one need not pass the value through memory.
+    /// it has its own call, so that the usual one copies the entry only once, and whole.
     #[inline(always)]
-    pub(crate) fn remove_and<R>(&self, addr: usize, then: impl FnOnce(T) -> R) -> Option<R> {
+    pub(crate) fn remove_and<R>(
+        &self,
+        addr: usize,
+        then: impl FnOnce((usize, T)) -> R,
+    ) -> Option<R> {
         if let Some(own) = self.own.get() {
             let mut own = own.lock();
-            if let Some(value) = own.entries.remove(&addr) {
+            if let Some(entry) = own.entries.remove_entry(&addr) {
                 drop(own);
-                return Some(then(value));
+                return Some(then(entry));
             }
         }
         self.remove_elsewhere_and(addr, then)
     }
 
     #[inline(never)]
-    fn remove_elsewhere_and<R>(&self, addr: usize, then: impl FnOnce(T) -> R) -> Option<R> {
-        self.search(addr, |entries| entries.remove(&addr)).map(then)
+    fn remove_elsewhere_and<R>(
+        &self,
+        addr: usize,
+        then: impl FnOnce((usize, T)) -> R,
+    ) -> Option<R> {
+        self.search(addr, |entries| entries.remove_entry(&addr))
+            .map(then)
     }
 
     #[inline(always)]
     pub(crate) fn remove(&self, addr: usize) -> Option<T> {
-        self.remove_and(addr, |value| value)
+        self.remove_and(addr, |(_, value)| value)
     }
 
     /// Shows `look` the shards that may have `addr`, each under its lock, until it finds something.
