@@ -11,6 +11,7 @@ use memory_core::{Error, ErrorKind, Result};
 /// The outcome of a call. Later versions may add errors.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names, reason = "C has no namespaces")]
 pub enum Status {
     /// It succeeded.
     HetmemOk = 0,
