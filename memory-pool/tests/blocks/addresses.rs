@@ -1,7 +1,6 @@
 //! Allocating and freeing by address.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Barrier, mpsc};
 use std::thread;
 
@@ -104,46 +103,4 @@ fn any_thread_frees_an_address_and_only_one_of_two_does() {
         free_all() + other.join().unwrap()
     });
     assert_eq!((freed, pool.stats().live_bytes), (5000, 0));
-}
-
-#[test]
-#[allow(unsafe_code)]
-fn a_child_of_a_busy_parent_frees_and_drops_and_gets_errors_for_the_rest() {
-    use nix::sys::wait::{WaitStatus, waitpid};
-    use nix::unistd::{ForkResult, alarm, fork};
-
-    let (allocator, _pool) = on_a_pool();
-    let addr = allocator.alloc(Request::new(100)).unwrap();
-    let is_done = AtomicBool::new(false);
-    let in_child = || {
-        alarm::set(60);
-        let kinds = [
-            kind_of(allocator.alloc(Request::new(1))),
-            kind_of(allocator.resize(addr, Request::new(1))),
-            kind_of(allocator.get(addr)),
-        ];
-        let is_right = kinds == [ErrorKind::Unavailable; 3] && allocator.free(addr, None).is_ok();
-        // SAFETY: the original is never used again, since the child ends here without running the
-        // test harness's code.
-        unsafe {
-            drop(std::ptr::read(&allocator));
-            nix::libc::_exit(i32::from(!is_right))
-        }
-    };
-    let statuses = thread::scope(|scope| {
-        scope.spawn(|| {
-            while !is_done.load(SeqCst) {
-                allocator.get(addr).unwrap();
-            }
-        });
-        // SAFETY: the child only uses the allocator, which is the behaviour under test, and exits.
-        let children = [(); 8].map(|()| match unsafe { fork() }.unwrap() {
-            ForkResult::Parent { child } => child,
-            ForkResult::Child => in_child(),
-        });
-        is_done.store(true, SeqCst);
-        children.map(|child| waitpid(child, None).unwrap())
-    });
-    let has_passed = |status: &WaitStatus| matches!(status, WaitStatus::Exited(_, 0));
-    assert!(statuses.iter().all(has_passed), "{statuses:?}");
 }

@@ -44,6 +44,9 @@ const ENTRIES: &[Entry] = &[
     ("Tiers, TieredBuffer and its pins", pools::tiers),
     ("the last handles to pools, tiers and a disk", pools::last_handles),
     ("Copier", pools::copier),
+    ("AddressAllocator", pools::addresses),
+    #[cfg(feature = "stack")]
+    ("Stack", pools::stack),
     #[cfg(feature = "allocator-api2")]
     ("HostAllocator", pools::host_allocator),
     ("Budget, Lease, Budgeted, PressureWatcher", telemetry::budget),

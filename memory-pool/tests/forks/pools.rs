@@ -7,7 +7,8 @@ use memory_core::conformance::{Faults, Faulty};
 use memory_core::prelude::*;
 use memory_disk::{DiskBackend, DiskStorage, MappedFile};
 use memory_pool::{
-    ArenaAllocator, BlockPoolStats, Copier, Pool, PoolStats, TensorBlockPool, Tiers,
+    AddressAllocator, ArenaAllocator, BlockPoolStats, Copier, Pool, PoolStats, TensorBlockPool,
+    Tiers,
 };
 
 use crate::busy_parent::{assert_out_of_reach, assert_refused, fork_during};
@@ -240,5 +241,34 @@ pub(crate) fn host_allocator() -> Result<()> {
         });
         assert!(vectors.iter().all(|bytes| bytes[..] == [7; 100]));
     }
+    Ok(())
+}
+
+pub(crate) fn addresses() -> Result<()> {
+    let new = || Ok::<_, Error>(AddressAllocator::new(&Memory::new(Pool::new(host())?)));
+    let (allocator, idle) = (new()?, new()?);
+    let (addr, request) = (allocator.alloc(Request::new(100))?, Request::new(1));
+    idle.alloc(request)?;
+    let work = || allocator.get(addr).map(drop);
+    fork_during(work, idle, |_dropped| {
+        assert_refused(allocator.alloc(request));
+        assert_refused(allocator.resize(addr, request));
+        assert_refused(allocator.get(addr));
+        allocator.free(addr, None)?;
+        new()?.alloc(request).map(drop)
+    });
+    allocator.free(addr, None)
+}
+
+#[cfg(feature = "stack")]
+pub(crate) fn stack() -> Result<()> {
+    let mut config = memory_pool::StackConfig::default();
+    config.budget = Some("64MiB".parse()?);
+    let stack = config.build()?;
+    let work = || config.build()?.memory().alloc(MIB).map(drop);
+    fork_during(work, stack, |inherited| {
+        assert_refused(inherited.memory().alloc(1));
+        work()
+    });
     Ok(())
 }
