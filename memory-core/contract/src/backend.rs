@@ -53,8 +53,9 @@ pub unsafe trait Backend: Debug + Send + Sync + 'static {
     /// Gives an allocation the request's size without copying it, if it can. By default it cannot.
     ///
     /// The result replaces `allocation`, as if `request` had been allocated, and starts with the
-    /// same bytes. Its address may differ only if `streams` is empty. Bytes that are cut off are
-    /// released behind `streams`. After `None`, or a panic in a [`Reclaim`], nothing has changed.
+    /// same bytes. Its address may differ only if the CPU can address it, `streams` is empty and no
+    /// earlier work uses the added bytes. Bytes that are cut off are released behind `streams`.
+    /// After `None` or a panic, nothing has changed.
     ///
     /// # Safety
     ///

@@ -104,3 +104,17 @@ fn any_thread_frees_an_address_and_only_one_of_two_does() {
     });
     assert_eq!((freed, pool.stats().live_bytes), (5000, 0));
 }
+
+#[test]
+fn a_resize_that_fails_leaves_the_block_at_its_address() {
+    for nth in 1..=3 {
+        let (host, faults) = counted_host();
+        let allocator = AddressAllocator::new(&Memory::new(host));
+        let addr = allocator.alloc(Request::new(4096)).unwrap();
+        faults.fail_nth(nth);
+        // The kernel moves a mapping to grow it by this much.
+        let outcome = allocator.resize(addr, Request::new(32 << 20).zeroed());
+        let addr = outcome.unwrap_or(addr);
+        assert_eq!(allocator.get(addr).unwrap().addr(), addr, "fault {nth}");
+    }
+}

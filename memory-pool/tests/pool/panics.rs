@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use memory_core::conformance::{Faults, Faulty};
 use memory_core::{Access, Allocation, BackendInfo};
 use memory_host::HostBackend;
-use memory_pool::Pool;
 use memory_pool::prelude::*;
+use memory_pool::{AddressAllocator, Pool};
 
 use crate::MIB;
 use crate::device::{Device, stream};
@@ -73,4 +73,43 @@ fn an_upstream_that_panics_on_one_chunk_gets_the_others_and_the_limit_stays_whol
     assert!(catch_unwind(AssertUnwindSafe(|| pool.trim())).is_err());
     assert_eq!((pool.stats().reserved_bytes, faults.held_bytes()), (0, MIB));
     pool.alloc(4 * MIB).unwrap();
+}
+
+#[test]
+fn a_fence_that_panics_while_a_block_shrinks_leaves_it_no_byte_that_was_freed() {
+    let pool = Pool::builder(Device::new(Access::Opaque)).idle_threshold(0);
+    let pool = Memory::new(pool.build().unwrap());
+    let (stream, work) = stream();
+    let request = Request::new(8 * MIB).on_stream(&stream);
+    let mut block = pool.alloc_with(request).unwrap();
+    work.panics.store(true, SeqCst);
+    let _ = catch_unwind(AssertUnwindSafe(|| block.resize(MIB)));
+    work.panics.store(false, SeqCst);
+    assert_eq!(block.size(), pool.stats().live_bytes);
+}
+
+fn panics_on_its_first_release() -> PanicsOnce {
+    PanicsOnce(
+        Faulty::new(HostBackend::new(), &Faults::new()),
+        false.into(),
+    )
+}
+
+#[test]
+fn an_upstream_that_panics_on_the_old_block_of_a_resize_leaves_a_true_address() {
+    let allocator = AddressAllocator::new(&Memory::new(panics_on_its_first_release()));
+    let addr = allocator.alloc(Request::new(64)).unwrap();
+    let resize = || allocator.resize(addr, Request::new(MIB)).unwrap();
+    let addr = catch_unwind(AssertUnwindSafe(resize)).unwrap_or(addr);
+    assert_eq!(allocator.get(addr).unwrap().addr(), addr);
+}
+
+#[test]
+#[cfg(feature = "allocator-api2")]
+fn an_upstream_that_panics_on_the_old_block_of_a_vector_leaves_it_its_elements() {
+    let allocator = memory_pool::HostAllocator::new(panics_on_its_first_release()).unwrap();
+    let mut bytes = allocator_api2::vec::Vec::new_in(allocator);
+    bytes.push(7u8);
+    let _ = catch_unwind(AssertUnwindSafe(|| bytes.reserve(MIB)));
+    assert_eq!(bytes[..], [7]);
 }

@@ -4,6 +4,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
 use super::Block;
+use crate::internal::log_safely;
 use crate::{
     Allocation, ErrorKind, MemoryDescriptor, Move, Region, RegionExt, Request, Result, StreamSet,
     copy,
@@ -33,20 +34,29 @@ impl Block {
     /// may change. A [zeroed](Request::zeroed) request clears the bytes that are added.
     ///
     /// Where the backend cannot resize the memory, a new block is allocated and the bytes are
-    /// copied, which waits for the streams that use them. On failure the size and the bytes are as
-    /// they were. Shrinking needs no room if the block has the request's alignment: when a smaller
-    /// block cannot be had, it keeps all its memory until it is dropped or resized again.
+    /// copied, which waits for the streams that use them. On failure the address, the size and the
+    /// bytes are as they were. Shrinking needs no room if the block has the request's alignment:
+    /// when a smaller block cannot be had, it keeps all its memory until it is dropped or resized
+    /// again.
     pub fn resize_with(&mut self, request: Request<'_>) -> Result<()> {
         let request = request.started();
         request.check()?;
         self.span().check_process("resize")?;
         let (request, old_size) = (request.with_label(self.label()), self.size());
-        let can_stay = request.size() <= old_size && self.addr().is_multiple_of(request.align());
+        let old_addr = self.addr();
+        let can_stay = request.size() <= old_size && old_addr.is_multiple_of(request.align());
         if self.resize_without_copy(request) {
             if request.is_zeroed() && request.size() > old_size {
-                return self
-                    .clear_from(old_size)
-                    .inspect_err(|_| self.truncate(old_size));
+                if self.addr() == old_addr {
+                    return self
+                        .clear_from(old_size)
+                        .inspect_err(|_| self.truncate(old_size));
+                }
+                // A transfer could fail, and there is no way back to the old address.
+                let added = self.span().clamp(old_size, usize::MAX);
+                // SAFETY: the block is borrowed uniquely, and a backend moves only memory that the
+                // CPU can address and that no stream is using.
+                unsafe { added.as_ptr().write_bytes(0, added.size()) };
             }
         } else if !can_stay {
             return self.relocate(request);
@@ -116,7 +126,9 @@ impl Block {
         for stream in self.streams.to_vec() {
             new.streams.insert(&stream);
         }
-        *self = new;
+        let old = mem::replace(self, new);
+        // A caller that keeps only the address must learn the new one.
+        log_safely(|| drop(old));
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use memory_core_handles::internal::log_safely;
 use memory_core_handles::internal::ordering::FreeLists;
 use memory_core_handles::{Allocation, Request, Stream};
 
@@ -37,7 +38,8 @@ pub(super) fn in_place(
     if size < old_size {
         let tail = state.placement.split(node, size);
         drop(state);
-        engine.release(allocation.with_token(tail.into()), streams);
+        // A fence or the upstream may panic, and the caller must still learn that the tail is gone.
+        log_safely(|| engine.release(allocation.with_token(tail.into()), streams));
         return Some(resized);
     } else if size == old_size {
         return Some(resized);
