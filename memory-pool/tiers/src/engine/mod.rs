@@ -2,6 +2,7 @@
 
 mod call;
 mod execute;
+mod fences;
 mod memory;
 mod monitor;
 mod transfer;

@@ -7,7 +7,6 @@
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::pin::Pin;
 use std::sync::{Arc, PoisonError, Weak};
 #[cfg(not(all(test, loom)))]
 use std::sync::{Mutex, MutexGuard};
@@ -19,11 +18,12 @@ use loom::sync::{Mutex, MutexGuard};
 #[cfg(all(test, loom))]
 use loom::thread_local;
 use memory_core_handles::internal::wait::{Task, Timer, Workers};
-use memory_core_handles::internal::{ForkStamp, log_safely, record_all, wait_for_streams};
-use memory_core_handles::{Error, ErrorKind, Fence, Operation, Result};
+use memory_core_handles::internal::{ForkStamp, log_safely, wait_for_streams};
+use memory_core_handles::{Error, ErrorKind, Result};
 use memory_pool_staging::Copier;
 
 use super::execute::execute;
+use super::fences::poll_fences;
 use super::memory::TierMemory;
 use super::transfer::Backends;
 use super::unwind::catch_panic;
@@ -51,6 +51,15 @@ struct Shared {
     is_checking_fences: bool,
     timer: Option<(Instant, Option<Timer>)>,
     is_stopping: bool,
+}
+
+impl Shared {
+    /// Whether it needs a worker even if other tiers have all the usual threads. One that is growing
+    /// a tier does not count, since it may be waiting for a spill.
+    fn lacks_a_worker(&self) -> bool {
+        let tiers = self.planner.state.tiers.iter();
+        self.workers <= tiers.filter(|tier| tier.is_growing).count()
+    }
 }
 
 pub(crate) struct Engine {
@@ -215,17 +224,7 @@ impl Guard<'_> {
         let ready = shared.planner.jobs.ready_count();
         let wants_worker =
             ready > 0 && shared.workers == shared.busy_workers && !shared.is_stopping;
-        // Other tiers may have all the usual threads for long, and a growth may wait for a spill.
-        let growing = || {
-            shared
-                .planner
-                .state
-                .tiers
-                .iter()
-                .filter(|it| it.is_growing)
-                .count()
-        };
-        let is_essential = wants_worker && shared.workers <= growing();
+        let is_essential = wants_worker && shared.lacks_a_worker();
         shared.workers += usize::from(wants_worker);
         self.shared = None;
         if wants_worker
@@ -236,15 +235,7 @@ impl Guard<'_> {
             let shared = self.shared();
             shared.workers -= 1;
             // Others counted on this worker meanwhile, and the rest may have ended.
-            if shared.workers
-                <= shared
-                    .planner
-                    .state
-                    .tiers
-                    .iter()
-                    .filter(|it| it.is_growing)
-                    .count()
-            {
+            if shared.lacks_a_worker() {
                 return self.release();
             }
             self.shared = None;
@@ -353,26 +344,6 @@ impl Guard<'_> {
     pub(super) fn is_stopping(&mut self) -> bool {
         self.shared().is_stopping
     }
-}
-
-/// Once the job's streams have stopped using its memory, they are dropped.
-fn poll_fences(job: &mut Job, context: &mut Context<'_>) -> Poll<Result<()>> {
-    if job.fences.is_none() {
-        let fences = record_all(&job.streams)?;
-        job.fences = Some(Operation::start((), |()| Fence::all(fences)));
-    }
-    let fences = job.fences.as_mut().expect("they have been recorded");
-    let outcome = std::task::ready!(Pin::new(fences).poll(context));
-    job.fences = None;
-    if let Err(failed) = outcome {
-        // Work that has failed and stopped may have left a buffer half written, but can be freed.
-        let error = failed.error().clone();
-        if failed.into_buffers().is_none() || !matches!(job.work, Work::Free(_)) {
-            return Poll::Ready(Err(error));
-        }
-    }
-    job.streams.clear();
-    Poll::Ready(Ok(()))
 }
 
 impl Deref for Guard<'_> {

@@ -93,13 +93,14 @@ impl JobQueue {
             let is_spill = false;
             self.push(Job::new(Work::Copy { copies, is_spill }, streams));
         }
-        if !state.frees.is_empty() && self.fenced.len() < MAX_FENCED_JOBS {
-            let (mut ranges, mut streams) = (Vec::new(), Vec::new());
-            for free in state.frees.drain(..) {
-                ranges.push((free.tier, free.range));
-                add_streams(&mut streams, free.streams);
-            }
-            self.push(Job::new(Work::Free(ranges), streams));
+        // Frees share a job only if they share their streams, so a stalled one holds back no others.
+        while self.fenced.len() < MAX_FENCED_JOBS
+            && let Some(first) = state.frees.pop()
+        {
+            let alike = (state.frees).extract_if(.., |free| free.streams == first.streams);
+            let ranges = alike.map(|free| (free.tier, free.range));
+            let ranges = ranges.chain([(first.tier, first.range)]).collect();
+            self.push(Job::new(Work::Free(ranges), first.streams));
         }
     }
 
