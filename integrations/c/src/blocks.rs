@@ -26,6 +26,12 @@ pub struct Options<'a> {
     pub zeroed: bool,
 }
 
+#[inline(always)]
+fn request_on(size: usize, stream: Option<&Stream>) -> Result<Request<'_>> {
+    let request = Request::new(size);
+    Ok(optional_handle(stream)?.map_or(request, |stream| request.on_stream(&stream.inner)))
+}
+
 /// # Safety
 ///
 /// The label is a C string or null.
@@ -33,10 +39,7 @@ unsafe fn request_with<'a>(size: usize, options: Option<&Options<'a>>) -> Result
     let Some(options) = options else {
         return Ok(Request::new(size));
     };
-    let mut request = Request::new(size).with_align(options.alignment.max(1));
-    if let Some(stream) = optional_handle(options.stream)? {
-        request = request.on_stream(&stream.inner);
-    }
+    let mut request = request_on(size, options.stream)?.with_align(options.alignment.max(1));
     if options.timeout_ms != 0 {
         request = request.with_deadline(deadline(options.timeout_ms));
     }
@@ -64,11 +67,7 @@ pub extern "C" fn hetmem_alloc(
 ) -> Status {
     guarded(|| {
         let (pool, out) = (required(pool, "pool")?, required(out, "out")?);
-        let mut request = pool.plain_request.with_size(size);
-        if let Some(stream) = optional_handle(stream)? {
-            request = request.on_stream(&stream.inner);
-        }
-        let addr = pool.blocks.alloc(request)?;
+        let addr = pool.blocks.alloc(request_on(size, stream)?)?;
         out.write(ptr::with_exposed_provenance_mut(addr));
         Ok(())
     })

@@ -6,7 +6,7 @@ use std::io::{BufWriter, Write};
 use std::mem::MaybeUninit;
 
 use memory_core::internal::ForkStamp;
-use memory_core::{Error, ErrorKind, Request, Result};
+use memory_core::{Error, ErrorKind, Result};
 use memory_pool::{AddressAllocator, BackendName, Stack, StackConfig};
 
 use crate::arguments::{Handle, handle, invalid, optional_handle, optional_text, required, text};
@@ -17,8 +17,6 @@ use crate::status::{Status, guarded};
 pub struct Pool {
     pub(crate) blocks: AddressAllocator,
     pub(crate) backend: BackendName,
-    /// Copying a request is faster than making one, whose overlapping stores stall the first load.
-    pub(crate) plain_request: Request<'static>,
     stack: Stack,
     made_in: ForkStamp,
 }
@@ -52,7 +50,6 @@ fn build(config: &StackConfig, budget: Option<&Budget>) -> Result<Box<Pool>> {
     Ok(Box::new(Pool {
         blocks: AddressAllocator::new(stack.memory()),
         backend: config.backend,
-        plain_request: Request::new(0),
         stack,
         made_in: ForkStamp::now(),
     }))
