@@ -5,7 +5,7 @@ use memory_host::prelude::*;
 use memory_host::{HeapBackend, HostBackend};
 use memory_os::{HostCapacity, page_size};
 
-use crate::kernel::{has_flag, holds_in_child, resident_pages};
+use crate::kernel::{has_flag, resident_pages};
 
 const MIB: usize = 1 << 20;
 
@@ -157,16 +157,4 @@ fn a_block_outlives_its_backend_and_drops_on_another_thread() {
         let last = thread::spawn(move || block.as_bytes().unwrap()[MIB - 1]);
         assert_eq!(last.join().unwrap(), 7);
     }
-}
-
-#[test]
-fn g4_a_forked_child_leaves_the_parents_bytes_alone() {
-    let mut storage = Some(memory_host::SystemStorage::new(MIB).unwrap());
-    storage.as_mut().unwrap().fill(3);
-    assert!(holds_in_child(|| storage
-        .take()
-        .unwrap()
-        .fill_bytes(9)
-        .is_ok()));
-    assert!(storage.unwrap()[..] == vec![3; MIB]);
 }

@@ -39,6 +39,7 @@ impl Block {
     pub fn resize_with(&mut self, request: Request<'_>) -> Result<()> {
         let request = request.started();
         request.check()?;
+        self.span().check_process("resize")?;
         let (request, old_size) = (request.with_label(self.label()), self.size());
         let can_stay = request.size() <= old_size && self.addr().is_multiple_of(request.align());
         if self.resize_without_copy(request) {
@@ -69,6 +70,7 @@ impl Block {
     pub fn resize_without_copy(&mut self, request: Request<'_>) -> bool {
         let request = request.with_label(self.label());
         if request.check().is_err()
+            || self.span().check_process("resize").is_err()
             || request.size() == 0
             || self.size() == 0
             || self.whole.is_some()
