@@ -53,7 +53,7 @@ impl Tiers {
 
     /// Allocates a buffer, pinned for writing. If others must spill first, it waits for that.
     ///
-    /// It fails with [`ErrorKind::OutOfMemory`] when no room can be made. Kept buffers stop short
+    /// It fails with `OutOfMemory` when no room can be made. Kept buffers stop short
     /// of the last bytes, which are needed to bring one of them back.
     pub fn alloc_with(
         &self,
