@@ -17,6 +17,7 @@
 //! | Equal blocks, such as a paged KV cache | [`TensorBlockPool`] |
 //! | Carving up memory that you already have | [`ArenaAllocator`] |
 //! | More data than the fastest memory holds | [`Tiers`] |
+//! | Key-value blocks by prefix, across tiers and restarts | `PrefixCache` |
 //! | Copies with no direct route | [`Copier`] |
 //! | Choosing memory from a configuration file | [`MemType`] and [`Allocator`] |
 
@@ -33,6 +34,12 @@ pub use memory_pool_alloc::{
 pub use memory_pool_blocks::{
     BlockHandle, BlockPin, BlockPoolStats, BlockStatus, MemoryBlock, PoolBlock, ReservedBlock,
     SharedPoolBlock, TensorBlockPool, TensorBlockPoolBuilder,
+};
+#[cfg(feature = "cache")]
+#[doc(inline)]
+pub use memory_pool_cache::{
+    BlockLayout, CacheBlock, CacheBlockMut, CacheEvent, CacheLease, CachePolicy, CacheStats,
+    CacheTierStats, FetchOptions, KeyHasher, PrefixCache, PrefixCacheBuilder,
 };
 #[cfg(feature = "allocator-api2")]
 #[doc(inline)]
