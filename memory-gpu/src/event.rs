@@ -47,13 +47,56 @@ impl Event {
             Ok((!is_captured?).then_some(handle))
         })?;
         let handle = handle.ok_or_else(|| being_captured(context, OPERATION))?;
-        Ok(Fence::new(Arc::new(Self {
+        Ok(Self::fence(stream, handle, load))
+    }
+
+    /// Lets `enqueue` queue each of `steps` on `stream`, and records a fence behind each, entering
+    /// the context only once. A stream that is being captured gets nothing and gives `None`. After
+    /// an error, work may have been queued.
+    pub(crate) fn record_after_each(
+        stream: &Arc<NativeStream>,
+        steps: usize,
+        enqueue: impl Fn(usize, &dyn Driver) -> CallResult,
+    ) -> Result<Option<Vec<Fence>>> {
+        const OPERATION: &str = "copy";
+        let (context, mut handles) = (stream.context, Vec::new());
+        // SAFETY: the stream is alive, and the events are unused and of the same context.
+        let is_captured = context.run(OPERATION, |driver| unsafe {
+            if driver.is_capturing(stream.handle)? {
+                return Ok(None);
+            }
+            let mut queue = || {
+                for step in 0..steps {
+                    enqueue(step, driver)?;
+                    let event = (context.events.take()).map_or_else(|| driver.create_event(), Ok)?;
+                    handles.push(event);
+                    driver.record_event(event, stream.handle)?;
+                }
+                // Another thread may have begun a capture meanwhile.
+                driver.is_capturing(stream.handle)
+            };
+            let is_captured = queue();
+            if is_captured != Ok(false) {
+                (handles.iter()).for_each(|&event| _ = driver.destroy_event(event));
+            }
+            is_captured.map(Some)
+        })?;
+        let fence = |handle| Self::fence(stream, handle, None);
+        match is_captured {
+            Some(true) => Err(being_captured(context, OPERATION)),
+            Some(false) => Ok(Some(handles.into_iter().map(fence).collect())),
+            None => Ok(None),
+        }
+    }
+
+    fn fence(stream: &Arc<NativeStream>, handle: usize, load: Option<LoadGuard>) -> Fence {
+        Fence::new(Arc::new(Self {
             stream: stream.clone(),
             handle,
             load,
             outcome: OnceLock::new(),
             first_error: OnceLock::new(),
-        })))
+        }))
     }
 
     pub(crate) fn context(&self) -> &'static Context {

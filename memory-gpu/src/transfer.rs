@@ -5,7 +5,9 @@ use memory_core_handles::{Deadline, Fence, Move, RegionMut, Result, Span, Stream
 use memory_os::CpuTransfer;
 
 use crate::abi::STREAM_PER_THREAD;
-use crate::copies::{Copies, can_access, fill, is_on_a_stream, is_pageable};
+use crate::copies::{Copies, can_access, check_route, fill, is_on_a_stream, is_pageable};
+use crate::driver::Driver;
+use crate::event::Event;
 use crate::platform::Device;
 use crate::runtime::Runtime;
 use crate::stream::native_in;
@@ -140,6 +142,29 @@ unsafe impl Transfer for DeviceTransfer {
         }
     }
 
+    unsafe fn submit_on(
+        &self,
+        stream: &Stream,
+        batches: &[Vec<Move<'_>>],
+    ) -> Option<Result<Vec<Fence>>> {
+        let native = native_in(self.0.context, stream)?;
+        let sort = |batch: &Vec<Move<'_>>| {
+            (batch.iter()).try_for_each(|step| check_route(self.0, step))?;
+            Copies::sort(self.0, batch)
+        };
+        let batches = batches.iter().map(sort).collect::<Result<Vec<_>>>().ok()?;
+        // SAFETY: the routes are checked, and the caller holds the memory until the last fence.
+        let enqueue = |step: usize, driver: &dyn Driver| unsafe {
+            batches[step].enqueue(driver, native.handle)
+        };
+        match Event::record_after_each(native, batches.len(), enqueue) {
+            Ok(fences) => fences.map(Ok),
+            Err(error) => Some(
+                UnfencedWork::wait_or_fence(native, error).map(|fence| vec![fence; batches.len()]),
+            ),
+        }
+    }
+
     unsafe fn fill(&self, dst: Span<'_>, byte: u8, after: &[Fence]) -> Result<Fence> {
         self.0.context.check_usable("fill")?;
         // SAFETY: `dst` is this device's, and the caller holds it until the fence has stopped.
@@ -171,6 +196,10 @@ unsafe impl Transfer for HostTransfer {
 
     unsafe fn copy_blocking(&self, _moves: &[Move<'_>], _streams: &[Stream]) -> Option<Result<()>> {
         // `submit` already blocks.
+        None
+    }
+
+    unsafe fn submit_on(&self, _: &Stream, _: &[Vec<Move<'_>>]) -> Option<Result<Vec<Fence>>> {
         None
     }
 

@@ -40,6 +40,10 @@ unsafe impl Transfer for CpuTransfer {
         None
     }
 
+    unsafe fn submit_on(&self, _: &Stream, _: &[Vec<Move<'_>>]) -> Option<Result<Vec<Fence>>> {
+        None
+    }
+
     unsafe fn fill(&self, dst: Span<'_>, byte: u8, after: &[Fence]) -> Result<Fence> {
         wait_for(after)?;
         // SAFETY: the caller vouches that this is addressable memory that nothing else touches.

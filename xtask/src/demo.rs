@@ -42,8 +42,8 @@ pub fn run() -> Result<()> {
     // The system's temporary folder is often memory, and the build folder is a real disk.
     shell::run(&mut announce(
         &replay,
-        "An LLM key-value cache that spills to disk. Every hit is checked.",
-        &["kv", "--dir", &shell::target().to_string_lossy()],
+        "An LLM server's requests on the prefix cache, in memory and on disk. Every hit is checked.",
+        &["cache", "--dir", &shell::target().to_string_lossy()],
     ))
 }
 

@@ -220,6 +220,10 @@ unsafe impl<B: Backend> Transfer for Faulty<B> {
         None
     }
 
+    unsafe fn submit_on(&self, _: &Stream, _: &[Vec<Move<'_>>]) -> Option<Result<Vec<Fence>>> {
+        None
+    }
+
     unsafe fn fill(&self, dst: Span<'_>, byte: u8, after: &[Fence]) -> Result<Fence> {
         self.faults.call(ErrorKind::Io, "fill")?;
         // SAFETY: the caller's duties are the same.

@@ -241,6 +241,22 @@ pub unsafe trait Transfer: Send + Sync {
         None
     }
 
+    /// Queues each of `batches` in turn on `stream` itself, and returns a fence behind each. If it
+    /// cannot, and by default, it starts nothing and returns `None`.
+    ///
+    /// # Safety
+    ///
+    /// The duties are those of [`submit`](Self::submit), until the last fence has stopped, except
+    /// that a move need not be supported.
+    #[doc(hidden)]
+    unsafe fn submit_on(
+        &self,
+        _stream: &Stream,
+        _batches: &[Vec<Move<'_>>],
+    ) -> Option<Result<Vec<Fence>>> {
+        None
+    }
+
     /// Starts setting every byte of `dst` to `byte`. By default it copies from host memory and
     /// returns when that is done.
     ///

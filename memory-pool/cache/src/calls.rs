@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use memory_core_handles::internal::wait::{
-    Parker, Workers, cannot_fit, in_turn, in_turn_async,
+    Parker, Workers, in_turn, in_turn_async,
 };
 use memory_core_handles::{Deadline, Error, ErrorKind, Result, Stream};
 
@@ -131,7 +131,6 @@ fn admit(engine: &Arc<Engine>, demand: Demand<'_>, held: usize) -> Result<Caller
         }
         drop(planner);
         if blocks > capacity {
-            cannot_fit();
             return refuse(format!(
                 "the lease would have {blocks} blocks, and the top tier has room for {capacity}"
             ));

@@ -19,8 +19,8 @@
 //! # Ok::<(), memory_pool_replay::Failure>(())
 //! ```
 //!
-//! [`alloc::run`] replays a trace through the pool, and [`kv::run`] runs a key-value cache on the
-//! tiers. Each takes the options of its command.
+//! [`alloc::run`] replays a trace through the pool, [`kv::run`] runs a key-value cache on the
+//! tiers, and [`cache::run`] runs the prefix cache. Each takes the options of its command.
 //!
 //! ```
 //! use clap::Parser;
@@ -41,6 +41,7 @@
 
 pub mod alloc;
 mod backends;
+pub mod cache;
 mod failure;
 pub mod kv;
 mod lines;

@@ -4,9 +4,10 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use memory_pool_replay::{alloc, kv};
+use memory_pool_replay::{alloc, cache, kv};
 
-/// Replays allocation traces through the pool, and a key-value cache through the tiers.
+/// Replays allocation traces through the pool, and key-value traces through the tiers or the
+/// prefix cache.
 #[derive(Parser)]
 #[command(
     name = "memory-replay",
@@ -29,6 +30,8 @@ enum Command {
     Alloc(alloc::Args),
     /// Run an LLM key-value cache on the tiers
     Kv(kv::Args),
+    /// Run an LLM server's requests on the prefix cache
+    Cache(cache::Args),
 }
 
 fn main() -> ExitCode {
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
     let outcome = match &cli.command {
         Command::Alloc(args) => alloc::run(args),
         Command::Kv(args) => kv::run(args),
+        Command::Cache(args) => cache::run(args),
     };
     match outcome.and_then(|outcome| outcome.print(cli.json)) {
         Ok(()) => ExitCode::SUCCESS,

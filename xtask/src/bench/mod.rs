@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::{demo, shell};
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 14] = [
     "device-pools",
     "streams",
     "traces",
@@ -20,6 +20,8 @@ const NAMES: [&str; 12] = [
     "disk",
     "kv",
     "kv-slow-disk",
+    "cache",
+    "cache-scale",
     "mixed",
     "stack",
     "scale",
@@ -48,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut bench = shell::cargo("run --release --manifest-path xtask/standalone/bench/Cargo.toml");
     bench.env("CARGO_TARGET_DIR", out.join("build"));
-    if ["kv", "kv-slow-disk", "mixed"].into_iter().any(is_chosen) {
+    if ["kv", "kv-slow-disk", "cache", "mixed"].into_iter().any(is_chosen) {
         bench.args(["--features", "foyer"]);
     }
     bench

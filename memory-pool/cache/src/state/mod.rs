@@ -10,7 +10,7 @@ mod slots;
 
 pub(crate) use entry::{Link, MAX_TIERS};
 pub(crate) use index::{Index, Recovered};
-pub(crate) use jobs::{BlockCopy, Job, Place, Purpose};
+pub(crate) use jobs::{BlockCopy, Job, Purpose};
 pub(crate) use planner::{Planner, Wakes};
 pub(crate) use request::{Demand, Grant, Held, Ticket};
 pub(crate) use slots::Slots;

@@ -4,7 +4,6 @@
 use std::hash::Hasher;
 use std::ops::Range;
 
-use memory_core_handles::internal::queue_of;
 use memory_core_handles::{
     Access, Error, ErrorKind, Fence, Move, Region, RegionExt, RegionMut, Result, Span, Stream,
 };
@@ -115,8 +114,9 @@ impl Storage {
             let steps = pairs.iter().map(|(from, to)| Move::new(from.0, to.0));
             steps.collect::<Vec<_>>()
         });
+        let (moves, transfer) = (moves.collect::<Vec<_>>(), self.tiers[0].span().transfer());
         // SAFETY: the job holds the slots until the last fence has stopped, and they are disjoint.
-        match unsafe { queue_of(stream).copy_in_order(&moves.collect::<Vec<_>>()) } {
+        match transfer.and_then(|transfer| unsafe { transfer.submit_on(stream, &moves) }) {
             Some(fences) => fences,
             None => {
                 let mut pairs: Vec<_> = layers.into_iter().flatten().collect();

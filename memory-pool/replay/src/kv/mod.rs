@@ -1,11 +1,11 @@
 //! `memory-replay kv`: an LLM key-value cache on the tiers.
 
 mod cache;
-mod pattern;
-mod reader;
+pub(crate) mod pattern;
+pub(crate) mod reader;
 mod record;
 mod report;
-mod setup;
+pub(crate) mod setup;
 mod workload;
 
 use std::path::PathBuf;
@@ -51,7 +51,7 @@ pub struct Args {
     lookahead: usize,
 }
 
-fn block_size(text: &str) -> Result<usize, String> {
+pub(crate) fn block_size(text: &str) -> Result<usize, String> {
     let bytes = memory_telemetry::parse_size(text).map_err(|error| error.to_string())?;
     let within = usize::try_from(bytes).ok();
     within

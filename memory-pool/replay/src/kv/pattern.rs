@@ -5,12 +5,12 @@
 const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Spreads neighbouring numbers over all 64 bits, and gives no two the same result.
-pub(super) fn mix(number: u64) -> u64 {
+pub(crate) fn mix(number: u64) -> u64 {
     let mix = |x: u64| (x ^ x >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
     mix(mix(number.wrapping_add(STRIDE)))
 }
 
-pub(super) fn fill(id: u32, bytes: &mut [u8]) {
+pub(crate) fn fill(id: u32, bytes: &mut [u8]) {
     let (words, tail) = bytes.as_chunks_mut::<8>();
     let mut value = mix(id.into());
     for word in words {
@@ -20,7 +20,7 @@ pub(super) fn fill(id: u32, bytes: &mut [u8]) {
     tail.copy_from_slice(&value.to_be_bytes()[..tail.len()]);
 }
 
-pub(super) fn matches(id: u32, bytes: &[u8]) -> bool {
+pub(crate) fn matches(id: u32, bytes: &[u8]) -> bool {
     let (words, tail) = bytes.as_chunks::<8>();
     let (mut value, mut difference) = (mix(id.into()), 0);
     for word in words {

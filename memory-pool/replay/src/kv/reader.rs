@@ -24,7 +24,7 @@ impl Workload {
     }
 }
 
-pub(super) fn read(source: Source<'_>) -> Result<Workload, Failure> {
+pub(crate) fn read(source: Source<'_>) -> Result<Workload, Failure> {
     let mut lines = Lines::new(source);
     let mut reader = Reader::default();
     loop {
@@ -35,7 +35,12 @@ pub(super) fn read(source: Source<'_>) -> Result<Workload, Failure> {
         };
         result.map_err(|(line, cause)| lines.failure_at(line, cause))?;
         if ended {
-            return Ok(reader.workload);
+            let mut workload = reader.workload;
+            workload.keys = vec![0; workload.blocks];
+            for (id, number) in reader.numbers {
+                workload.keys[number as usize] = id.key();
+            }
+            return Ok(workload);
         }
     }
 }

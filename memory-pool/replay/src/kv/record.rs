@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use memory_pool_cache::KeyHasher;
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 pub(super) struct Record(pub(super) Vec<BlockId>);
@@ -12,6 +13,17 @@ pub(super) enum BlockId {
     Unsigned(u64),
     Negative(i64),
     Text(Box<str>),
+}
+
+impl BlockId {
+    /// Its key in a prefix cache, which a store keeps from one run to the next.
+    pub(super) fn key(&self) -> u128 {
+        match self {
+            Self::Unsigned(id) => u128::from(*id),
+            Self::Negative(id) => i128::from(*id).cast_unsigned(),
+            Self::Text(id) => KeyHasher::new(id.as_bytes()).key(None, &[]),
+        }
+    }
 }
 
 /// Well above a SHA-512 digest in hexadecimal.

@@ -16,7 +16,7 @@ use crate::failure::Failure;
 
 /// `NAME=SIZE`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct TierArg {
+pub(crate) struct TierArg {
     name: BackendName,
     size: MemoryBudget,
 }
@@ -40,14 +40,35 @@ pub(super) struct TierSetup {
     pub(super) disk: Option<Arc<DiskBackend>>,
 }
 
-/// `blocks` of `block_size` bytes are all that the run could ever store.
+/// The backends of the tiers, fastest first, each with its name and capacity.
+pub(crate) struct OpenedTiers {
+    pub(crate) tiers: Vec<(BackendName, Arc<dyn Backend>, usize)>,
+    disk: Option<Arc<DiskBackend>>,
+}
+
 pub(super) fn build(
     given: &[TierArg],
     dir: Option<&Path>,
     block_size: usize,
     blocks: usize,
 ) -> Result<TierSetup, Failure> {
-    let (mut builder, mut disk) = (Tiers::builder(), None);
+    let OpenedTiers { tiers, disk } = open(given, dir, block_size, blocks)?;
+    let mut builder = Tiers::builder();
+    for (_, backend, capacity) in tiers {
+        builder = builder.tier(backend, capacity);
+    }
+    let tiers = builder.build().map_err(Failure::input)?;
+    Ok(TierSetup { tiers, disk })
+}
+
+/// `blocks` of `block_size` bytes are all that the run could ever store.
+pub(crate) fn open(
+    given: &[TierArg],
+    dir: Option<&Path>,
+    block_size: usize,
+    blocks: usize,
+) -> Result<OpenedTiers, Failure> {
+    let (mut tiers, mut disk) = (Vec::new(), None);
     // What the tiers in host memory will touch. The kernel would grant more, and then kill.
     let mut resident: usize = 0;
     for (name, capacity) in sized(given, dir, block_size)? {
@@ -76,7 +97,7 @@ pub(super) fn build(
         if backend.info().access().is_addressable() {
             resident = resident.saturating_add(capacity.min(needed.saturating_mul(blocks)));
         }
-        builder = builder.tier(backend, capacity);
+        tiers.push((name, backend, capacity));
     }
     if let Some(available) = BackendName::Host.available(dir)
         && resident as u64 > available
@@ -87,8 +108,7 @@ pub(super) fn build(
             ByteSize(available as usize)
         )));
     }
-    let tiers = builder.build().map_err(Failure::input)?;
-    Ok(TierSetup { tiers, disk })
+    Ok(OpenedTiers { tiers, disk })
 }
 
 fn sized(

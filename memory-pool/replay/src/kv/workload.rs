@@ -5,13 +5,22 @@ use std::ops::Range;
 use super::pattern::mix;
 
 /// The requests that a key-value cache serves, each a list of blocks.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, Eq)]
 pub struct Workload {
     /// The block of every access. Blocks are numbered in the order of their first access.
-    pub(super) accesses: Vec<u32>,
+    pub(crate) accesses: Vec<u32>,
     /// Where each request ends in `accesses`.
-    pub(super) ends: Vec<usize>,
-    pub(super) blocks: usize,
+    pub(crate) ends: Vec<usize>,
+    pub(crate) blocks: usize,
+    /// For each block, a key that depends only on the id that the file gave it.
+    pub(crate) keys: Vec<u128>,
+}
+
+/// Equal workloads have the same requests, whatever ids their files used.
+impl PartialEq for Workload {
+    fn eq(&self, other: &Self) -> bool {
+        self.requests().eq(other.requests())
+    }
 }
 
 impl Workload {
@@ -21,14 +30,14 @@ impl Workload {
         (0..).map_while(|index| Some(&self.accesses[self.request(index)?]))
     }
 
-    pub(super) fn request(&self, index: usize) -> Option<Range<usize>> {
+    pub(crate) fn request(&self, index: usize) -> Option<Range<usize>> {
         let end = *self.ends.get(index)?;
         Some(index.checked_sub(1).map_or(0, |last| self.ends[last])..end)
     }
 
     /// Conversations that begin with one system prompt and grow turn by turn. A turn reads all of
     /// its conversation so far, and recent conversations are the likeliest to go on.
-    pub(super) fn generated() -> Self {
+    pub(crate) fn generated() -> Self {
         const REQUESTS: usize = 3000;
         const PROMPT: u32 = 2;
         const LONGEST: usize = 48;
@@ -54,6 +63,8 @@ impl Workload {
             conversations.push(turn);
         }
         workload.blocks = blocks as usize;
+        // Beyond the ids of any file.
+        workload.keys = (0..blocks).map(|block| 1 << 64 | u128::from(block)).collect();
         workload
     }
 }

@@ -2,6 +2,7 @@
 
 mod allocators;
 mod blocks;
+mod cache_scale;
 mod chart;
 mod churn;
 mod copy;
@@ -45,6 +46,9 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("kv", kv::run),
     #[cfg(feature = "foyer")]
     ("kv-slow-disk", kv::run_on_slow_disk),
+    #[cfg(feature = "foyer")]
+    ("cache", kv::run_prefix_cache),
+    ("cache-scale", cache_scale::run),
     #[cfg(feature = "foyer")]
     ("mixed", mixed::run),
     ("stack", stack::run),

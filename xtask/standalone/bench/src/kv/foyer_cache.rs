@@ -12,7 +12,7 @@ use foyer::{
 use super::{BLOCK, DISK, MEMORY, Run, pattern};
 
 /// With its defaults foyer drops a third of the hits, because its write queue overflows.
-async fn build(folder: &Path, latency: Duration) -> Result<HybridCache<u32, Vec<u8>>> {
+pub(super) async fn build(folder: &Path, latency: Duration) -> Result<HybridCache<u32, Vec<u8>>> {
     let device = FsDeviceBuilder::new(folder)
         .with_capacity(DISK)
         .with_direct(true)

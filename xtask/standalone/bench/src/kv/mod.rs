@@ -4,6 +4,7 @@ mod foyer_cache;
 /// Both sides fill and check blocks with the same code.
 #[path = "../../../../../memory-pool/replay/src/kv/pattern.rs"]
 mod pattern;
+mod prefix_cache;
 #[path = "../../../../../memory-pool/examples/tokio_server/slow_disk.rs"]
 mod slow_disk;
 mod tiers_cache;
@@ -11,6 +12,7 @@ mod tiers_cache;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -129,4 +131,20 @@ pub fn run_on_slow_disk(report: &mut Report) -> Result<()> {
         |scratch| tiers_cache::run(&requests, scratch, LATENCY),
         |scratch| foyer_cache::run(&requests, scratch, LATENCY),
     )
+}
+
+pub fn run_prefix_cache(report: &mut Report) -> Result<()> {
+    let Some((_, requests)) = read_trace(report, "cache")? else {
+        return Ok(());
+    };
+    let requests = Arc::from(requests);
+    for (work, in_flight) in [("one request", 1), ("16 requests", 16)] {
+        compare(
+            report,
+            (&format!("Prefix cache, {work} in flight"), Target::Speed(1.5)),
+            |scratch| prefix_cache::ours(&requests, scratch, in_flight),
+            |scratch| prefix_cache::foyer(&requests, scratch, in_flight),
+        )?;
+    }
+    Ok(())
 }
