@@ -68,7 +68,8 @@ impl Event {
             let mut queue = || {
                 for step in 0..steps {
                     enqueue(step, driver)?;
-                    let event = (context.events.take()).map_or_else(|| driver.create_event(), Ok)?;
+                    let event =
+                        (context.events.take()).map_or_else(|| driver.create_event(), Ok)?;
                     handles.push(event);
                     driver.record_event(event, stream.handle)?;
                 }

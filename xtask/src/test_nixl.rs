@@ -54,6 +54,7 @@ pub fn run() -> Result<()> {
     )?;
     cargo(NIXL, "test", "--doc")?;
     cargo(NIXL, "run", "--example kv_handoff")?;
+    cargo(NIXL, "run", "--example remote_prefix")?;
     // Every test that uses a file has that word in its name.
     cargo(OLD_NIXL, "test", "--test agent -- --ignored --skip file")?;
     cargo(OLD_NIXL, "test", "--test agent -- --ignored an_old_library")?;

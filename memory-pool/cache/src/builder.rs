@@ -117,9 +117,12 @@ impl PrefixCacheBuilder {
 
     /// Checks the settings, opens the store and allocates the tiers.
     pub fn build(self) -> Result<PrefixCache> {
-        let capacities = self.capacities().map_err(|it| Error::invalid("build a prefix cache", it))?;
+        let capacities = self
+            .capacities()
+            .map_err(|it| Error::invalid("build a prefix cache", it))?;
         let (shape, size, last) = (self.shape, self.shape.block_size(), capacities.len() - 1);
-        let open = |it: &StoreOptions| Store::open(&it.folder, &it.fingerprint, shape, capacities[last]);
+        let open =
+            |it: &StoreOptions| Store::open(&it.folder, &it.fingerprint, shape, capacities[last]);
         let opened = self.store.as_ref().map(open).transpose()?;
 
         let (mut tiers, mut names) = (Vec::new(), Vec::new());
@@ -129,8 +132,13 @@ impl PrefixCacheBuilder {
             if !memory.info().is_one_region() {
                 request = request.with_align(SECTOR);
             }
-            let is_checked = !tiers.is_empty() && matches!(memory.info().kind(), StorageKind::Disk(_));
-            let layout = if is_checked { BlockLayout::ByBlock } else { self.layout };
+            let is_checked =
+                !tiers.is_empty() && matches!(memory.info().kind(), StorageKind::Disk(_));
+            let layout = if is_checked {
+                BlockLayout::ByBlock
+            } else {
+                self.layout
+            };
             names.push(memory.info().name().to_owned());
             tiers.push(TierMemory {
                 bytes: TierBytes::Allocated(memory.alloc_with(request)?),
@@ -150,11 +158,19 @@ impl PrefixCacheBuilder {
         }
 
         let batch = (BATCH.0 / size).clamp(1, BATCH.1);
-        let keeps_duplicates = last > 0 && (self.writes_through || store.is_some());
-        let slots = capacities.iter().enumerate().map(|(tier, &capacity)| match tier < last {
-            true => Slots::new(capacity, (capacity / 16).min(HEADROOM_BATCHES * batch), false),
-            false => Slots::new(capacity, 0, keeps_duplicates),
-        });
+        let writes_through = self.writes_through && last > 0;
+        let keeps_duplicates = writes_through || store.is_some();
+        let slots = capacities
+            .iter()
+            .enumerate()
+            .map(|(tier, &capacity)| match tier < last {
+                true => Slots::new(
+                    capacity,
+                    (capacity / 16).min(HEADROOM_BATCHES * batch),
+                    false,
+                ),
+                false => Slots::new(capacity, 0, keeps_duplicates),
+            });
         let policy = Policy::new(self.policy, capacities.iter().sum());
         let mut index = Index::new(slots.collect(), policy, EventQueue::new(self.events));
         index.recover(recovered);
@@ -169,9 +185,14 @@ impl PrefixCacheBuilder {
             ..CacheStats::default()
         };
         let is_disk = tiers.iter().map(|tier| tier.is_checked).collect();
-        let planner = Planner::new(index, is_disk, (size, batch), self.writes_through, stats);
+        let planner = Planner::new(index, is_disk, (size, batch), writes_through, stats);
         let copier = Copier::from_staging(self.staging(&tiers)?);
-        let storage = Arc::new(Storage { shape, tiers, copier, store });
+        let storage = Arc::new(Storage {
+            shape,
+            tiers,
+            copier,
+            store,
+        });
         let engine = Engine::new(planner, &storage, capacities[0]);
         Ok(PrefixCache(Arc::new(Runtime { engine, storage })))
     }
@@ -179,8 +200,11 @@ impl PrefixCacheBuilder {
     /// The blocks of each tier.
     fn capacities(&self) -> Result<Vec<usize>, String> {
         let Shape { layers, layer_size } = self.shape;
-        let size = layers.checked_mul(layer_size).filter(|&size| size > 0 && layers <= MAX_LAYERS);
-        let size = size.ok_or_else(|| format!("a block cannot have {layers} layers of {layer_size} bytes"))?;
+        let size = layers
+            .checked_mul(layer_size)
+            .filter(|&size| size > 0 && layers <= MAX_LAYERS);
+        let size = size
+            .ok_or_else(|| format!("a block cannot have {layers} layers of {layer_size} bytes"))?;
         let stored = self.store.iter().map(|store| store.bytes);
         let bytes = self.tiers.iter().map(|(_, bytes)| *bytes).chain(stored);
         let capacities: Vec<_> = bytes.map(|bytes| bytes / size).collect();
@@ -189,9 +213,13 @@ impl PrefixCacheBuilder {
         } else if capacities.len() > MAX_TIERS {
             return Err(format!("it can have at most {MAX_TIERS} tiers"));
         } else if let Some(tier) = capacities.iter().position(|&blocks| blocks == 0) {
-            return Err(format!("tier {tier} has no room for a block of {size} bytes"));
+            return Err(format!(
+                "tier {tier} has no room for a block of {size} bytes"
+            ));
         } else if capacities.iter().map(|&it| it as u128).sum::<u128>() > MAX_BLOCKS as u128 {
-            return Err(format!("its tiers can have at most {MAX_BLOCKS} blocks in all"));
+            return Err(format!(
+                "its tiers can have at most {MAX_BLOCKS} blocks in all"
+            ));
         }
         Ok(capacities)
     }
@@ -201,11 +229,16 @@ impl PrefixCacheBuilder {
     fn staging(&self, tiers: &[TierMemory]) -> Result<Staging> {
         let is_pinned = |memory: &&Memory| {
             let info = memory.info();
-            info.kind() == StorageKind::Pinned && info.access() == Access::Direct && !info.is_one_region()
+            info.kind() == StorageKind::Pinned
+                && info.access() == Access::Direct
+                && !info.is_one_region()
         };
-        let has_gpu_and_disk = tiers[0].span().access() == Access::Opaque && tiers.iter().any(|tier| tier.is_checked);
+        let has_gpu_and_disk =
+            tiers[0].span().access() == Access::Opaque && tiers.iter().any(|tier| tier.is_checked);
         match self.tiers.iter().map(|(memory, _)| memory).find(is_pinned) {
-            Some(memory) if has_gpu_and_disk => Staging::allocate(memory.clone(), STAGING.0, STAGING.1),
+            Some(memory) if has_gpu_and_disk => {
+                Staging::allocate(memory.clone(), STAGING.0, STAGING.1)
+            }
             _ => Staging::on_heap(STAGING.0, STAGING.1),
         }
     }

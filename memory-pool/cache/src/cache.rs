@@ -77,7 +77,11 @@ impl PrefixCache {
     /// [`fetch`](Self::fetch), with options.
     pub fn fetch_with(&self, keys: &[u128], options: FetchOptions) -> Result<CacheLease> {
         let (blocks, stream) = (options.blocks, options.stream.as_ref());
-        let demand = Demand { keys, blocks, stream };
+        let demand = Demand {
+            keys,
+            blocks,
+            stream,
+        };
         let grant = calls::acquire(&self.0.engine, demand, 0, options.deadline)?;
         Ok(CacheLease::new(&self.0, keys, stream, grant))
     }
@@ -94,7 +98,12 @@ impl PrefixCache {
             let demand = (keys.clone(), options.blocks, options.stream.clone());
             let deadline = options.deadline.unwrap_or(Deadline::NEVER);
             let grant = calls::acquire_async(&runtime.engine, demand, 0, deadline).await?;
-            Ok(CacheLease::new(&runtime, &keys, options.stream.as_ref(), grant))
+            Ok(CacheLease::new(
+                &runtime,
+                &keys,
+                options.stream.as_ref(),
+                grant,
+            ))
         }
     }
 
@@ -123,13 +132,21 @@ impl PrefixCache {
         let cache = self.clone();
         async move {
             let (caller, outcome) = cache.start_flush()?;
-            caller.wait_async(Deadline::NEVER, outcome).await?.transpose()?;
+            caller
+                .wait_async(Deadline::NEVER, outcome)
+                .await?
+                .transpose()?;
             let storage = cache.0.storage.clone();
             in_turn_async(Deadline::NEVER, false, move || Ok(storage.sync())).await?
         }
     }
 
-    fn start_flush(&self) -> Result<(Caller, impl FnMut(&mut Planner) -> Option<Result<()>> + use<>)> {
+    fn start_flush(
+        &self,
+    ) -> Result<(
+        Caller,
+        impl FnMut(&mut Planner) -> Option<Result<()>> + use<>,
+    )> {
         let failures = self.0.engine.update(|planner| {
             planner.start_flush();
             planner.failed_saves.0
@@ -137,7 +154,9 @@ impl PrefixCache {
         let outcome = move |planner: &mut Planner| {
             let (count, error) = &planner.failed_saves;
             let error = error.as_ref().filter(|_| *count > failures);
-            planner.is_flushed().then(|| error.cloned().map_or(Ok(()), Err))
+            planner
+                .is_flushed()
+                .then(|| error.cloned().map_or(Ok(()), Err))
         };
         Ok((Caller::watching(&self.0.engine, Wakes::Flush)?, outcome))
     }
@@ -145,10 +164,15 @@ impl PrefixCache {
     /// Waits until no copy is under way, and nothing that was published or dropped still waits for
     /// a stream.
     pub fn settle(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        let is_settled = |it: &mut Planner| (it.is_idle() && it.deferrals.0 == it.deferrals.1).then_some(());
+        let is_settled =
+            |it: &mut Planner| (it.is_idle() && it.deferrals.0 == it.deferrals.1).then_some(());
         let caller = Caller::watching(&self.0.engine, Wakes::Progress)?;
         caller.wait(deadline.into(), is_settled)?.ok_or_else(|| {
-            Error::new(ErrorKind::TimedOut, "settle", "copies or streams are still running")
+            Error::new(
+                ErrorKind::TimedOut,
+                "settle",
+                "copies or streams are still running",
+            )
         })
     }
 
@@ -164,7 +188,9 @@ impl PrefixCache {
     pub fn events_async(&self) -> impl Future<Output = Result<Vec<CacheEvent>>> + Send + use<> {
         let cache = self.clone();
         async move {
-            let events = cache.watch_events()?.wait_async(Deadline::NEVER, take_events);
+            let events = cache
+                .watch_events()?
+                .wait_async(Deadline::NEVER, take_events);
             Ok(events.await?.unwrap_or_default())
         }
     }

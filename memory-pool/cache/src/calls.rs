@@ -7,9 +7,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use memory_core_handles::internal::wait::{
-    Parker, Workers, in_turn, in_turn_async,
-};
+use memory_core_handles::internal::wait::{Parker, Workers, in_turn, in_turn_async};
 use memory_core_handles::{Deadline, Error, ErrorKind, Result, Stream};
 
 use crate::engine::{Engine, LINE};
@@ -158,13 +156,14 @@ pub(crate) fn acquire(
     held: usize,
     deadline: Option<Deadline>,
 ) -> Result<Grant> {
+    let (begun, mut ended) = engine.lock()?.deferrals;
     loop {
-        let (begun, ended) = engine.lock()?.deferrals;
         let caller = match in_turn(deadline, || admit(engine, demand, held)) {
             // A lease that has been dropped and waits for its streams is no other holder.
-            Err(_) if deadline.is_none() && ended < begun && demand.blocks <= engine.capacity - held => {
-                let has_ended = |planner: &mut Planner| (planner.deferrals.1 > ended).then_some(());
-                Caller::watching(engine, Wakes::Progress)?.wait(Deadline::NEVER, has_ended)?;
+            Err(_) if deadline.is_none() && ended < begun => {
+                let more = |it: &mut Planner| Some(it.deferrals.1).filter(|&now| now > ended);
+                let caller = Caller::watching(engine, Wakes::Progress)?;
+                ended = caller.wait(Deadline::NEVER, more)?.unwrap_or(begun);
                 continue;
             }
             admitted => admitted?,
@@ -189,7 +188,15 @@ pub(crate) async fn acquire_async(
         let (own, keys, stream) = (engine.clone(), keys.clone(), stream.clone());
         let attempt = move || {
             let (keys, stream) = (&*keys, stream.as_ref());
-            admit(&own, Demand { keys, blocks, stream }, held)
+            admit(
+                &own,
+                Demand {
+                    keys,
+                    blocks,
+                    stream,
+                },
+                held,
+            )
         };
         let caller = in_turn_async(deadline, true, attempt).await?;
         let ticket = caller.ticket;

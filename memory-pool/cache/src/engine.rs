@@ -4,7 +4,6 @@
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::task::Waker;
 
 use memory_core_handles::internal::wait::{Task, WaitQueue, Workers};
 use memory_core_handles::internal::{ForkStamp, lock, log_safely};
@@ -41,7 +40,11 @@ impl Engine {
     pub(crate) fn check_owner(&self) -> Result<()> {
         if self.fork.is_inherited() {
             let detail = "it belongs to the process that this one was forked from";
-            return Err(Error::new(ErrorKind::Unavailable, "use a prefix cache", detail));
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "use a prefix cache",
+                detail,
+            ));
         }
         Ok(())
     }
@@ -65,7 +68,10 @@ impl Engine {
         if effects.has_more_room {
             self.waiters.wake(LINE);
         }
-        effects.wakers.into_iter().for_each(Waker::wake);
+        for waker in effects.wakers {
+            // A panic in one task's waker must not leave the others asleep.
+            catch_unwind(AssertUnwindSafe(|| waker.wake())).unwrap_or_else(mem::forget);
+        }
         Ok(outcome)
     }
 
@@ -74,7 +80,11 @@ impl Engine {
         let copied = catch_unwind(AssertUnwindSafe(|| self.copy(&mut job)));
         let copied = copied.unwrap_or_else(|payload| {
             mem::forget(payload);
-            Err(Error::new(ErrorKind::Device, "copy blocks", "a backend panicked"))
+            Err(Error::new(
+                ErrorKind::Device,
+                "copy blocks",
+                "a backend panicked",
+            ))
         });
         self.end(job, copied);
     }

@@ -37,12 +37,13 @@ impl Hold {
     pub(crate) fn publish(&self, keys: &[u128], from: usize) -> Result<()> {
         let mut streams = Vec::new();
         let span = self.storage.tiers[0].span();
-        span.with_streams(Some(&self.streams)).collect_streams(&mut streams);
+        span.with_streams(Some(&self.streams))
+            .collect_streams(&mut streams);
         let fence = Fence::all(record_all(&streams)?);
         let is_deferred = !streams.is_empty();
-        let ids = self.engine.update(|planner| {
-            planner.publish(keys, &mut lock(&self.blocks), from, is_deferred)
-        })?;
+        let ids = self
+            .engine
+            .update(|planner| planner.publish(keys, &mut lock(&self.blocks), from, is_deferred))?;
         if !ids.is_empty() {
             let end = Deferred::Publication(ids);
             defer(&self.engine, self.storage.clone(), fence, end);
@@ -57,7 +58,11 @@ impl Drop for Hold {
             // The memory and the store's lock are the parent's.
             return mem::forget((self.engine.clone(), self.storage.clone()));
         }
-        let blocks = mem::take(self.blocks.get_mut().unwrap_or_else(PoisonError::into_inner));
+        let blocks = mem::take(
+            self.blocks
+                .get_mut()
+                .unwrap_or_else(PoisonError::into_inner),
+        );
         let streams = self.streams.take();
         if streams.is_empty() {
             return drop(self.engine.update(|planner| planner.release(&blocks)));
@@ -66,10 +71,17 @@ impl Drop for Hold {
         // A failure leaks the blocks, so it is tried twice.
         after_graphs(&streams, move |streams| {
             match record_all(streams).or_else(|_| record_all(streams)) {
-                Ok(fences) => defer(&engine, storage, Fence::all(fences), Deferred::Release(blocks)),
+                Ok(fences) => defer(
+                    &engine,
+                    storage,
+                    Fence::all(fences),
+                    Deferred::Release(blocks),
+                ),
                 Err(error) => {
                     mem::forget(storage);
-                    log_safely(|| tracing::warn!(%error, "a lease's blocks may be in use, and are leaked"));
+                    log_safely(
+                        || tracing::warn!(%error, "a lease's blocks may be in use, and are leaked"),
+                    );
                 }
             }
         });

@@ -128,7 +128,9 @@ impl CacheLease {
         }
         let first_written = lock(&self.hold.writers).first().map(|claim| claim.0);
         if let Some(position) = first_written.filter(|&position| position < count) {
-            return refuse(format!("the block at position {position} still has a writable view"));
+            return refuse(format!(
+                "the block at position {position} still has a writable view"
+            ));
         }
         if count > from {
             self.hold.publish(keys, from)?;

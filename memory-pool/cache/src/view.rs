@@ -42,7 +42,9 @@ impl CacheBlock {
 // and `new` was promised that nothing else writes it.
 unsafe impl Region for CacheBlock {
     fn span(&self) -> Span<'_> {
-        let span = self.hold.storage.tiers[0].span().clamp(self.offset, self.size);
+        let span = self.hold.storage.tiers[0]
+            .span()
+            .clamp(self.offset, self.size);
         span.with_streams(Some(&self.hold.streams))
     }
 }
@@ -102,7 +104,10 @@ impl CacheBlockMut {
     ) -> Result<Self> {
         let mut writers = lock(&hold.writers);
         let mut before_end = writers.range((position, 0, 0)..(position, layers.end, 0));
-        if before_end.next_back().is_some_and(|&(_, _, end)| end > layers.start) {
+        if before_end
+            .next_back()
+            .is_some_and(|&(_, _, end)| end > layers.start)
+        {
             let detail = format!("the block at position {position} has a writable view already");
             return Err(Error::invalid("view a block", detail));
         }

@@ -1,6 +1,7 @@
-//! `memory-replay alloc`, run as a user runs it.
+//! `memory-replay alloc` and `cache`, run as a user runs them.
 #![cfg(feature = "cli")]
 
+mod cache;
 mod figures;
 mod files;
 mod recordings;

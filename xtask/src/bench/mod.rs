@@ -50,7 +50,10 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut bench = shell::cargo("run --release --manifest-path xtask/standalone/bench/Cargo.toml");
     bench.env("CARGO_TARGET_DIR", out.join("build"));
-    if ["kv", "kv-slow-disk", "cache", "mixed"].into_iter().any(is_chosen) {
+    if ["kv", "kv-slow-disk", "cache", "mixed"]
+        .into_iter()
+        .any(is_chosen)
+    {
         bench.args(["--features", "foyer"]);
     }
     bench

@@ -74,7 +74,11 @@ impl Reuse {
             kind
         });
         let is_recent = |it: &Use| (it.age as usize) < HORIZON;
-        for ended in [forgotten, previous].iter().flatten().filter(|it| is_recent(it)) {
+        for ended in [forgotten, previous]
+            .iter()
+            .flatten()
+            .filter(|it| is_recent(it))
+        {
             let count = &mut self.waiting_at(ended.age)[usize::from(ended.kind)];
             *count = count.saturating_sub(1);
         }
@@ -122,7 +126,8 @@ impl Reuse {
         (self.epoch, self.used_in_epoch) = (self.epoch.wrapping_add(1), 0);
         *self.waiting_at(0) = [0; KINDS];
 
-        let total = |counts: &[ByAge; KINDS], at: usize| counts.iter().map(|it| it[at]).sum::<f64>();
+        let total =
+            |counts: &[ByAge; KINDS], at: usize| counts.iter().map(|it| it[at]).sum::<f64>();
         let common: ByAge =
             std::array::from_fn(|at| total(&self.reuses, at) / (total(&self.exposure, at) + 1.0));
         for kind in 0..KINDS {
@@ -133,7 +138,10 @@ impl Reuse {
                 (reuses[at] + prior * common[at]) / (exposure[at] + prior)
             });
             self.density[kind] = densities(&rates, &widths);
-            reuses.iter_mut().chain(exposure).for_each(|it| *it *= DECAY);
+            reuses
+                .iter_mut()
+                .chain(exposure)
+                .for_each(|it| *it *= DECAY);
         }
         self.lead *= 1.0 - 1.0 / EPOCHS_PER_CAPACITY as f64;
     }

@@ -85,7 +85,9 @@ impl Entry {
     /// The fastest tier that has its bytes, or that is about to have the only copy.
     pub(super) fn fastest(&self) -> usize {
         let first = usize::from(self.activity == Activity::Loading);
-        (first..MAX_TIERS).find(|&tier| self.is_in(tier)).unwrap_or(0)
+        (first..MAX_TIERS)
+            .find(|&tier| self.is_in(tier))
+            .unwrap_or(0)
     }
 
     pub(super) fn is_unused(&self) -> bool {

@@ -105,7 +105,9 @@ impl Index {
                 (None, None) => {}
             }
         }
-        (0..self.entries.len() as u32).rev().for_each(|id| self.enter(id));
+        (0..self.entries.len() as u32)
+            .rev()
+            .for_each(|id| self.enter(id));
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -143,7 +145,8 @@ impl Index {
 
     fn parent_of(&self, link: Link) -> Option<u32> {
         let (key, depth) = link.above()?;
-        self.find(key).filter(|&id| self.entry(id).link.depth == depth)
+        self.find(key)
+            .filter(|&id| self.entry(id).link.depth == depth)
     }
 
     /// Adds an entry whose key is not here.
@@ -154,6 +157,13 @@ impl Index {
             (Some(parent), _) => self.update(parent, |it| it.children += 1),
             (None, Some(missing)) => *self.orphans.entry(missing).or_default() += 1,
             (None, None) => {}
+        }
+        let len = self.entries.len();
+        if len == self.entries.capacity() {
+            // Doubling could leave nearly half of a full cache's entries unused.
+            let slots: usize = self.tiers.iter().map(|tier| tier.capacity).sum();
+            self.entries
+                .reserve_exact(len.min(slots.saturating_sub(len)).max(64));
         }
         let id = self.entries.insert(entry) as u32;
         self.ids.insert(link.key.into(), id);

@@ -91,13 +91,17 @@ impl Jobs {
         copies.sort_by_key(|copy| (copy.to.tier, copy.from));
         let mut places: Vec<_> = copies.iter().map(|copy| copy.to).collect();
         places.sort_unstable();
-        copies.iter_mut().zip(places).for_each(|(copy, to)| copy.to = to);
+        copies
+            .iter_mut()
+            .zip(places)
+            .for_each(|(copy, to)| copy.to = to);
         self.push_batches(copies, || Purpose::Write);
     }
 
     /// The next job that a worker may run.
     pub(super) fn start_next(&mut self) -> Option<Job> {
-        let may_start = |&at: &usize| self.running[at] < MOST_RUNNING[at] && !self.queued[at].is_empty();
+        let may_start =
+            |&at: &usize| self.running[at] < MOST_RUNNING[at] && !self.queued[at].is_empty();
         let queue = (0..2).find(may_start)?;
         self.running[queue] += 1;
         self.queued[queue].pop_front()

@@ -311,7 +311,9 @@ impl Planner {
             self.index.remove(id);
         }
         self.index.tiers[to.tier].release(to.slot);
-        self.index.update(id, |entry| (entry.activity, entry.save) = (Activity::Idle, Save::No));
+        self.index.update(id, |entry| {
+            (entry.activity, entry.save) = (Activity::Idle, Save::No)
+        });
     }
 
     /// Serves the requests in order, and makes room for what they still lack.
@@ -352,7 +354,9 @@ impl Planner {
     pub(crate) fn take_effects(&mut self) -> Effects {
         self.plan();
         let mut effects = mem::take(&mut self.effects);
-        effects.jobs.extend(std::iter::from_fn(|| self.jobs.start_next()));
+        effects
+            .jobs
+            .extend(std::iter::from_fn(|| self.jobs.start_next()));
         let has_progressed = mem::take(&mut self.has_progressed);
         let is_due = |ticket: &Ticket, (wakes, _): &mut (Wakes, Waker)| match wakes {
             Wakes::Request => {

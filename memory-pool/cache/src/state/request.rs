@@ -79,7 +79,9 @@ impl Request {
         let needs_slot = |&(id, _): &(u32, usize)| index.entry(id).needs_top_slot();
         let rest = &self.prefix[self.placed..];
         self.placed += rest.iter().take_while(|it| !needs_slot(it)).count();
-        let absent = self.prefix[self.placed..].iter().filter(|it| needs_slot(it));
+        let absent = self.prefix[self.placed..]
+            .iter()
+            .filter(|it| needs_slot(it));
         let source = |&(id, _): &(u32, usize)| {
             let (entry, tier) = (index.entry(id), index.entry(id).fastest());
             let slot = entry.slots[tier];
@@ -107,7 +109,11 @@ impl Request {
         };
         // What comes from a disk is checked before any of it is used.
         let is_streamed = |copy: &BlockCopy| self.stream.is_some() && !is_disk[copy.from.tier];
-        let (copies, whole): (Vec<_>, _) = absent.into_iter().zip(slots).map(load).partition(is_streamed);
+        let (copies, whole): (Vec<_>, _) = absent
+            .into_iter()
+            .zip(slots)
+            .map(load)
+            .partition(is_streamed);
         jobs.push_batches(whole, || Purpose::Fetch(ticket, None));
         if !copies.is_empty() {
             self.streamed = copies.iter().map(|copy| copy.id).collect();
@@ -142,7 +148,9 @@ impl Request {
     }
 
     pub(super) fn has_lost_a_block(&self, index: &Index) -> bool {
-        self.prefix.iter().any(|&(id, _)| index.entry(id).is_removed)
+        self.prefix
+            .iter()
+            .any(|&(id, _)| index.entry(id).is_removed)
     }
 
     /// Its blocks so far. Their slots mean something only once it has them all.
@@ -152,7 +160,10 @@ impl Request {
             slot: index.entry(id).slots[0],
             entry: Some(id),
         });
-        let new = self.new_slots.iter().map(|&slot| Held { slot, entry: None });
+        let new = self
+            .new_slots
+            .iter()
+            .map(|&slot| Held { slot, entry: None });
         cached.chain(new).collect()
     }
 }

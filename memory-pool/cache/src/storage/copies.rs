@@ -97,7 +97,8 @@ impl Storage {
             // A record that stays only costs another failed read after a restart.
             let _ = store.erase(corrupt.map(|copy| copy.from.slot));
         }
-        self.store_of(to).map_or(Ok(()), |store| store.record(copies))
+        self.store_of(to)
+            .map_or(Ok(()), |store| store.record(copies))
     }
 
     /// Queues the copies on `stream`, a layer at a time, and returns a fence for each layer. A
@@ -107,7 +108,11 @@ impl Storage {
     ///
     /// They are those of a job that does not end until the last fence has stopped. They go to the
     /// top tier, and none comes from a disk.
-    pub(crate) unsafe fn copy_on(&self, stream: &Stream, copies: &[BlockCopy]) -> Result<Vec<Fence>> {
+    pub(crate) unsafe fn copy_on(
+        &self,
+        stream: &Stream,
+        copies: &[BlockCopy],
+    ) -> Result<Vec<Fence>> {
         let layer = |layer| self.pairs(&merge(self.runs(copies, layer..layer + 1)), 0);
         let layers: Vec<_> = (0..self.shape.layers).map(layer).collect();
         let moves = layers.iter().map(|pairs| {
@@ -130,7 +135,11 @@ impl Storage {
         let mut runs = Vec::with_capacity(copies.len());
         for BlockCopy { from, to, .. } in copies {
             let (source, target) = (self.tiers[from.tier].strides, self.tiers[to.tier].strides);
-            let step = if source.is_whole && target.is_whole { layers.len() } else { 1 };
+            let step = if source.is_whole && target.is_whole {
+                layers.len()
+            } else {
+                1
+            };
             runs.extend(layers.clone().step_by(step).map(|layer| Run {
                 tier: from.tier,
                 from: source.offset(from.slot, layer),
@@ -143,7 +152,12 @@ impl Storage {
 
     fn pairs(&self, runs: &[Run], to: usize) -> Vec<(Piece<'_>, Piece<'_>)> {
         let piece = |tier: usize, at, len| Piece(self.tiers[tier].span().clamp(at, len));
-        let pair = |run: &Run| (piece(run.tier, run.from, run.len), piece(to, run.to, run.len));
+        let pair = |run: &Run| {
+            (
+                piece(run.tier, run.from, run.len),
+                piece(to, run.to, run.len),
+            )
+        };
         runs.iter().map(pair).collect()
     }
 

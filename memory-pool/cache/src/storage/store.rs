@@ -56,7 +56,12 @@ fn refusal(folder: &Path, kind: ErrorKind, detail: &str) -> Error {
 
 fn open_file(path: &Path) -> Result<File> {
     let mut options = File::options();
-    let opened = options.read(true).write(true).create(true).truncate(false).open(path);
+    let opened = options
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path);
     opened.map_err(|cause| io_error(OPEN, path, &cause))
 }
 
@@ -99,7 +104,9 @@ impl Store {
         };
         let recovered = store.read_index(whole_blocks, slots);
         let recovered = recovered.map_err(|cause| store.index_error(OPEN, &cause))?;
-        let direct_io = size.is_multiple_of(DIRECT_IO_UNIT).then_some(Need::Preferred);
+        let direct_io = size
+            .is_multiple_of(DIRECT_IO_UNIT)
+            .then_some(Need::Preferred);
         let options = DiskOptions::new().with_direct_io(direct_io);
         let blocks = DiskStorage::named_with(path, slots * size, options)?;
         Ok((store, blocks, recovered))
@@ -162,7 +169,9 @@ impl Store {
 
     pub(super) fn sync(&self) -> Result<()> {
         if let Err(cause) = self.index.sync_all() {
-            let _ = self.failed_sync.set(self.index_error("sync a cache's index", &cause));
+            let _ = self
+                .failed_sync
+                .set(self.index_error("sync a cache's index", &cause));
         }
         self.failed_sync.get().cloned().map_or(Ok(()), Err)
     }
@@ -184,7 +193,10 @@ fn check_or_write(folder: &Path, header: &Header) -> Result<()> {
     match File::open(&path).and_then(|it| it.take(HEADER as u64 + 1).read_to_end(&mut found)) {
         Ok(_) => (header.check(&found)).map_err(|(kind, detail)| refusal(folder, kind, &detail)),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-            if [INDEX_FILE, BLOCKS_FILE].iter().any(|name| folder.join(name).exists()) {
+            if [INDEX_FILE, BLOCKS_FILE]
+                .iter()
+                .any(|name| folder.join(name).exists())
+            {
                 let detail = "has lost its header; delete the folder to start again";
                 return Err(refusal(folder, ErrorKind::Corrupt, detail));
             }

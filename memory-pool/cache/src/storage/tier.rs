@@ -1,8 +1,6 @@
 //! The memory of one tier, as an array of slots.
 
-use memory_core_handles::{
-    Block, MemoryDescriptor, NixlDescriptor, Region, Span, StorageKind,
-};
+use memory_core_handles::{Block, MemoryDescriptor, NixlDescriptor, Region, Span, StorageKind};
 use memory_disk::DiskStorage;
 
 use crate::layout::Strides;

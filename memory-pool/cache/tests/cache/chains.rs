@@ -8,7 +8,13 @@ use crate::*;
 fn keys_are_those_that_any_hmac_library_gives() {
     // From Python's `hmac` module.
     let keys = KeyHasher::new("salt").keys(&[1, 2, 3, 4, 5], 2);
-    assert_eq!(keys, [0x2ba7877165dfc97e5a54c87822d55b56, 0x6b8c177fad212ab49afed5b90c3ea6f1]);
+    assert_eq!(
+        keys,
+        [
+            0x2ba7877165dfc97e5a54c87822d55b56,
+            0x6b8c177fad212ab49afed5b90c3ea6f1
+        ]
+    );
 }
 
 #[test]
@@ -29,7 +35,12 @@ fn a_lookup_finds_the_longest_prefix_and_moves_nothing() {
     serve(&cache, &chain(2, 4));
     let before = cache.stats();
     assert_eq!(cache.lookup(&chain(1, 9)).unwrap(), 4);
-    assert_eq!(cache.lookup(&[chain(1, 2), chain(3, 1), chain(2, 1)].concat()).unwrap(), 2);
+    assert_eq!(
+        cache
+            .lookup(&[chain(1, 2), chain(3, 1), chain(2, 1)].concat())
+            .unwrap(),
+        2
+    );
     assert_eq!(cache.lookup(&[]).unwrap(), 0);
     assert_eq!(cache.stats(), before);
 }
@@ -39,7 +50,13 @@ fn every_block_that_is_kept_is_usable_because_children_go_first() {
     for policy in [CachePolicy::Adaptive, CachePolicy::Lru] {
         for tiers in [&[200][..], &[200, 30], &[200, 8, 30]] {
             let cache = in_memory(tiers).policy(policy).build().unwrap();
-            let chains = [chain(1, 200), chain(2, 14), chain(3, 60), chain(1, 90), chain(4, 70)];
+            let chains = [
+                chain(1, 200),
+                chain(2, 14),
+                chain(3, 60),
+                chain(1, 90),
+                chain(4, 70),
+            ];
             for keys in &chains {
                 serve(&cache, keys);
                 cache.settle(PATIENCE).unwrap();
@@ -57,7 +74,10 @@ fn the_tiers_hold_the_sum_of_their_blocks_and_a_fetch_from_a_full_cache_loses_fe
     (0..13).for_each(|name| _ = serve(&cache, &chain(name, 100)));
     cache.settle(PATIENCE).unwrap();
     assert_eq!(cache.stats().blocks, 1300);
-    assert_eq!(serve(&cache, &chain(0, 100)) + serve(&cache, &chain(1, 100)), 200);
+    assert_eq!(
+        serve(&cache, &chain(0, 100)) + serve(&cache, &chain(1, 100)),
+        200
+    );
     cache.settle(PATIENCE).unwrap();
     assert_eq!(cache.stats().evicted_blocks, 0);
 }
@@ -82,7 +102,9 @@ fn keys_in_any_order_never_make_blocks_that_cannot_be_evicted() {
     let cache = in_memory(&[6, 3]).build().unwrap();
     let mut random = Random(1);
     for _ in 0..2000 {
-        let keys: Vec<_> = (0..1 + random.below(5)).map(|_| random.below(14) as u128).collect();
+        let keys: Vec<_> = (0..1 + random.below(5))
+            .map(|_| random.below(14) as u128)
+            .collect();
         serve(&cache, &keys);
     }
     (1..10).for_each(|name| _ = serve(&cache, &chain(name, 6)));
@@ -100,7 +122,12 @@ fn writing_through_copies_each_block_once_and_keeps_it_on_top() {
     let cache = in_memory(&[8, 8, 64]).write_through(true).build().unwrap();
     serve(&cache, &chain(1, 5));
     cache.settle(PATIENCE).unwrap();
-    let used: Vec<_> = cache.stats().tiers.iter().map(|it| it.used_blocks).collect();
+    let used: Vec<_> = cache
+        .stats()
+        .tiers
+        .iter()
+        .map(|it| it.used_blocks)
+        .collect();
     assert_eq!(used, [5, 0, 5]);
     for name in [2, 3, 4, 1, 2] {
         serve(&cache, &chain(name, 5));

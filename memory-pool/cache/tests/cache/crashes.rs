@@ -14,7 +14,10 @@ const DEPTH: usize = 6;
 /// Layers of 2 KiB make blocks that go by direct I/O. The store holds a third of all blocks.
 fn open(folder: &Path, seed: u64) -> Result<PrefixCache, Error> {
     let builder = PrefixCache::builder(LAYERS, 2048).tier(HostBackend::new(), 16 * 4096);
-    builder.store(folder, 48 * 4096, "model").write_through(seed.is_multiple_of(2)).build()
+    builder
+        .store(folder, 48 * 4096, "model")
+        .write_through(seed.is_multiple_of(2))
+        .build()
 }
 
 /// Fetches and checks every block that the store lists, and returns how many it gave.
@@ -34,7 +37,10 @@ fn serve_until_killed(folder: &Path, seed: u64) {
     println!("serving");
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
-        serve(&cache, &chain(random.below(CHAINS), 1 + random.below(DEPTH)));
+        serve(
+            &cache,
+            &chain(random.below(CHAINS), 1 + random.below(DEPTH)),
+        );
     }
 }
 
@@ -63,9 +69,15 @@ fn killed_at_200_random_points_it_never_returns_a_wrong_block() {
         if round == 1 {
             refusal(open(folder.path(), 1), ErrorKind::Unavailable, "in use");
         }
-        thread::sleep(Duration::from_micros(random.below(if is_new { 2000 } else { 20_000 }) as u64));
+        thread::sleep(Duration::from_micros(
+            random.below(if is_new { 2000 } else { 20_000 }) as u64,
+        ));
         child.kill().unwrap();
-        assert_eq!(child.wait().unwrap().code(), None, "the child met a wrong block");
+        assert_eq!(
+            child.wait().unwrap().code(),
+            None,
+            "the child met a wrong block"
+        );
         found += check_all(&open(folder.path(), 1).unwrap());
     }
     assert!(found > 2000, "only {found} blocks survived");
@@ -92,14 +104,21 @@ fn with_bytes_flipped_files_cut_and_writes_torn_it_never_returns_a_wrong_block()
             // As after a power failure, some sectors have the bytes from before.
             _ => {
                 let sectors = bytes.chunks_mut(512).zip(old[which].chunks(512));
-                let torn = sectors.filter(|(new, old)| new.len() == old.len() && random.below(6) == 0);
+                let torn =
+                    sectors.filter(|(new, old)| new.len() == old.len() && random.below(6) == 0);
                 torn.for_each(|(new, old)| new.copy_from_slice(old));
             }
         }
-        paths.iter().zip(files).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        paths
+            .iter()
+            .zip(files)
+            .for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
         let cache = open(folder.path(), 1).unwrap();
         found += check_all(&cache);
         refused += cache.stats().tiers[1].corrupt_reads;
     }
-    assert!(found > 1000 && refused > 100, "{found} were right and {refused} refused");
+    assert!(
+        found > 1000 && refused > 100,
+        "{found} were right and {refused} refused"
+    );
 }

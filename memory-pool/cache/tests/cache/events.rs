@@ -29,7 +29,11 @@ impl Router {
 #[test]
 fn a_block_is_stored_moved_and_removed() {
     let cache = in_memory(&[1, 1]).events(16).build().unwrap();
-    let stored = |key| Stored { key, parent: None, tier: 0 };
+    let stored = |key| Stored {
+        key,
+        parent: None,
+        tier: 0,
+    };
     let expected = [
         vec![stored(1)],
         vec![Moved { key: 1, tier: 1 }, stored(2)],
@@ -51,8 +55,14 @@ fn a_full_queue_reports_a_gap_and_a_resync_lists_parents_first() {
         parent: at.checked_sub(1).map(|before| keys[before]),
         tier: 0,
     };
-    assert_eq!(cache.events(PATIENCE).unwrap(), [stored(0), stored(1), Gap { lost: 3 }]);
-    assert_eq!(cache.resync_events().unwrap(), (0..5).map(stored).collect::<Vec<_>>());
+    assert_eq!(
+        cache.events(PATIENCE).unwrap(),
+        [stored(0), stored(1), Gap { lost: 3 }]
+    );
+    assert_eq!(
+        cache.resync_events().unwrap(),
+        (0..5).map(stored).collect::<Vec<_>>()
+    );
 }
 
 #[test]
@@ -65,7 +75,11 @@ fn an_event_wakes_the_task_that_awaits_it() {
     serve(&cache, &[7]);
     assert_eq!(router.join().unwrap().unwrap().len(), 1);
     let silent = in_memory(&[8]).build().unwrap();
-    refusal(silent.events(Deadline::NEVER), ErrorKind::InvalidInput, "no queue");
+    refusal(
+        silent.events(Deadline::NEVER),
+        ErrorKind::InvalidInput,
+        "no queue",
+    );
 }
 
 #[test]
@@ -77,10 +91,14 @@ fn metrics_count_hits_for_the_tier_that_had_the_block() {
     let mut hits = Vec::new();
     cache.measure(&mut |metric| {
         if metric.name.ends_with("hits") || metric.name.ends_with("misses") {
-            hits.push((metric.labels.first().map(|it| it.1.to_owned()), metric.value));
+            hits.push((
+                metric.labels.first().map(|it| it.1.to_owned()),
+                metric.value,
+            ));
         }
     });
     let expected = [(None, 5), (None, 8), (Some("0"), 2), (Some("1"), 3)];
-    let counter = |(tier, count): (Option<&str>, u64)| (tier.map(String::from), MetricValue::Counter(count));
+    let counter =
+        |(tier, count): (Option<&str>, u64)| (tier.map(String::from), MetricValue::Counter(count));
     assert_eq!(hits, expected.map(counter));
 }

@@ -16,8 +16,19 @@ fn a_dead_disk_costs_hits_but_stops_no_request() {
     let cache = on_a_faulty_disk(&faults, &folder).build().unwrap();
     (0..4).for_each(|name| _ = serve(&cache, &chain(name, 8)));
     faults.fail_every(1);
-    assert_eq!((0..3).map(|name| serve(&cache, &chain(name, 8))).sum::<usize>(), 0);
-    assert!(cache.stats().tiers.iter().all(|tier| tier.failed_copies > 0));
+    assert_eq!(
+        (0..3)
+            .map(|name| serve(&cache, &chain(name, 8)))
+            .sum::<usize>(),
+        0
+    );
+    assert!(
+        cache
+            .stats()
+            .tiers
+            .iter()
+            .all(|tier| tier.failed_copies > 0)
+    );
     faults.fail_every(0);
     serve(&cache, &chain(9, 8));
     assert_eq!(serve(&cache, &chain(2, 8)), 8);
@@ -35,7 +46,13 @@ fn a_flush_that_fails_says_so_and_loses_nothing() {
     refusal(block_on(cache.flush_async()), ErrorKind::Io, "injected");
     faults.fail_every(0);
     cache.flush().unwrap();
-    assert_eq!((cache.stats().tiers[1].used_blocks, serve(&cache, &chain(1, 8))), (8, 8));
+    assert_eq!(
+        (
+            cache.stats().tiers[1].used_blocks,
+            serve(&cache, &chain(1, 8))
+        ),
+        (8, 8)
+    );
 }
 
 #[test]

@@ -27,16 +27,25 @@ fn a_child_can_only_drop_what_it_inherits_and_the_parent_keeps_its_store() {
                 lease.block(0).err(),
                 lease.publish(&keys).err(),
             ];
-            errors.into_iter().for_each(|it| refusal(it.map_or(Ok(()), Err), ErrorKind::Unavailable, "forked"));
+            errors
+                .into_iter()
+                .for_each(|it| refusal(it.map_or(Ok(()), Err), ErrorKind::Unavailable, "forked"));
             drop((view, lease, cache));
             let own = in_memory(&[3, 8]).build().unwrap();
-            assert_eq!([1, 2, 1].map(|name| serve(&own, &chain(name, 3))), [0, 0, 3]);
+            assert_eq!(
+                [1, 2, 1].map(|name| serve(&own, &chain(name, 3))),
+                [0, 0, 3]
+            );
         }));
         // SAFETY: it ends the child without running the test harness's code.
         unsafe { nix::libc::_exit(outcome.is_err().into()) }
     };
     assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
-    refusal(stored(8, folder.path(), 8).build(), ErrorKind::Unavailable, "in use");
+    refusal(
+        stored(8, folder.path(), 8).build(),
+        ErrorKind::Unavailable,
+        "in use",
+    );
     check(&lease, &keys);
     cache.flush().unwrap();
 }

@@ -51,7 +51,9 @@ fn folder() -> TempDir {
 
 /// Tiers in host memory with room for so many blocks each.
 fn in_memory(tiers: &[usize]) -> PrefixCacheBuilder {
-    let add = |builder: PrefixCacheBuilder, blocks: &usize| builder.tier(HostBackend::new(), blocks * BLOCK);
+    let add = |builder: PrefixCacheBuilder, blocks: &usize| {
+        builder.tier(HostBackend::new(), blocks * BLOCK)
+    };
     tiers.iter().fold(PrefixCache::builder(LAYERS, LAYER), add)
 }
 
@@ -60,7 +62,9 @@ fn stored(top: usize, folder: &Path, blocks: usize) -> PrefixCacheBuilder {
 }
 
 fn chain(name: usize, blocks: usize) -> Vec<u128> {
-    (0..blocks as u128).map(|depth| (name as u128) << 64 | depth).collect()
+    (0..blocks as u128)
+        .map(|depth| (name as u128) << 64 | depth)
+        .collect()
 }
 
 fn contents(key: u128, layer: usize, size: usize) -> Vec<u8> {

@@ -27,7 +27,11 @@ fn client(cache: &PrefixCache, mut random: Random, top: usize) {
     let mut held = None;
     for _ in 0..150 {
         let keys = request(&mut random, top.min(12));
-        let mut options = if random.below(4) == 0 { FetchOptions::new() } else { whole(&keys) };
+        let mut options = if random.below(4) == 0 {
+            FetchOptions::new()
+        } else {
+            whole(&keys)
+        };
         let gate = Gate::default();
         if random.below(5) == 0 {
             gate.open();
@@ -51,14 +55,20 @@ fn client(cache: &PrefixCache, mut random: Random, top: usize) {
                 held = None;
                 Ok(match patient {
                     4 => block_on(cache.fetch_async(&keys, options)).unwrap(),
-                    5 => cache.fetch_with(&keys, options.with_deadline(Deadline::NEVER)).unwrap(),
-                    _ => cache.fetch_with(&keys, options.with_deadline(PATIENCE)).unwrap(),
+                    5 => cache
+                        .fetch_with(&keys, options.with_deadline(Deadline::NEVER))
+                        .unwrap(),
+                    _ => cache
+                        .fetch_with(&keys, options.with_deadline(PATIENCE))
+                        .unwrap(),
                 })
             }
         };
         let grow = |mut lease: CacheLease| lease.alloc(keys.len() - lease.len()).map(|()| lease);
         let mut lease = match fetched.and_then(grow) {
-            Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TimedOut) => continue,
+            Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TimedOut) => {
+                continue;
+            }
             lease => lease.unwrap(),
         };
         check(&lease, &keys);
@@ -66,7 +76,9 @@ fn client(cache: &PrefixCache, mut random: Random, top: usize) {
         if random.below(4) == 0 {
             lease.use_on(&Stream::new(gate.clone()));
         }
-        lease.publish(&keys[..keys.len() - random.below(2)]).unwrap();
+        lease
+            .publish(&keys[..keys.len() - random.below(2)])
+            .unwrap();
         gate.open();
         if random.below(40) == 0 {
             // It fails if a fault is injected.
@@ -86,11 +98,18 @@ fn run(seed: u64) {
         let bytes = [1, 7, 40, 200][random.below(4)] * BLOCK;
         builder = match random.below(2) {
             0 => builder.tier(HostBackend::new(), bytes),
-            _ => builder.tier(Faulty::new(DiskBackend::new(folder.path()).unwrap(), &faults), bytes),
+            _ => builder.tier(
+                Faulty::new(DiskBackend::new(folder.path()).unwrap(), &faults),
+                bytes,
+            ),
         };
     }
     if random.below(2) == 0 {
-        builder = builder.store(folder.path(), [3, 60, 300][random.below(3)] * BLOCK, "model");
+        builder = builder.store(
+            folder.path(),
+            [3, 60, 300][random.below(3)] * BLOCK,
+            "model",
+        );
     }
     let cache = builder
         .layout([BlockLayout::ByBlock, BlockLayout::ByLayer][random.below(2)])
@@ -116,11 +135,26 @@ fn run(seed: u64) {
     assert_eq!((listed.0.len(), stats.waiting), (stats.blocks, 0));
     for (at, tier) in stats.tiers.iter().enumerate() {
         let fastest = listed.0.values().filter(|&&it| it == at).count();
-        assert!((fastest..=stats.blocks).contains(&tier.used_blocks), "{stats:?}");
-        assert!(at > 0 || tier.used_blocks == fastest, "a slot has leaked: {stats:?}");
-        assert!(tier.corrupt_reads == 0 && (period > 0 || tier.failed_copies == 0), "{stats:?}");
+        assert!(
+            (fastest..=stats.blocks).contains(&tier.used_blocks),
+            "{stats:?}"
+        );
+        assert!(
+            at > 0 || tier.used_blocks == fastest,
+            "a slot has leaked: {stats:?}"
+        );
+        assert!(
+            tier.corrupt_reads == 0 && (period > 0 || tier.failed_copies == 0),
+            "{stats:?}"
+        );
     }
-    assert_eq!(cache.fetch_with(&[], FetchOptions::new().with_blocks(top)).unwrap().len(), top);
+    assert_eq!(
+        cache
+            .fetch_with(&[], FetchOptions::new().with_blocks(top))
+            .unwrap()
+            .len(),
+        top
+    );
     drop(cache);
     eventually(|| faults.is_clean());
 }

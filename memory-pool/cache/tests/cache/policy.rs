@@ -16,7 +16,11 @@ fn random() -> Random {
 fn hit_percent(requests: &Requests, blocks: usize, policy: CachePolicy) -> f64 {
     let cache = in_memory(&[blocks]).policy(policy).build().unwrap();
     for keys in requests {
-        cache.fetch_with(keys, whole(keys)).unwrap().publish(keys).unwrap();
+        cache
+            .fetch_with(keys, whole(keys))
+            .unwrap()
+            .publish(keys)
+            .unwrap();
     }
     let stats = cache.stats();
     100.0 * stats.hits as f64 / (stats.hits + stats.misses) as f64
@@ -26,12 +30,16 @@ fn hit_percent(requests: &Requests, blocks: usize, policy: CachePolicy) -> f64 {
 #[track_caller]
 fn lead(requests: Requests) -> f64 {
     let lead = |blocks| {
-        let [ours, lru] = [CachePolicy::Adaptive, CachePolicy::Lru].map(|it| hit_percent(&requests, blocks, it));
+        let [ours, lru] =
+            [CachePolicy::Adaptive, CachePolicy::Lru].map(|it| hit_percent(&requests, blocks, it));
         println!("with {blocks} blocks it hits {ours:.2}%, and LRU {lru:.2}%");
         assert!(ours >= lru - 0.5);
         ours - lru
     };
-    [128, 400, 1000].map(lead).into_iter().fold(f64::MIN, f64::max)
+    [128, 400, 1000]
+        .map(lead)
+        .into_iter()
+        .fold(f64::MIN, f64::max)
 }
 
 #[test]

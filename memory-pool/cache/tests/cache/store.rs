@@ -9,8 +9,16 @@ use memory_pool_cache::BlockLayout;
 use crate::*;
 
 fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let read = |path: PathBuf| (path.strip_prefix(folder).unwrap().into(), fs::read(&path).unwrap());
-    fs::read_dir(folder).unwrap().map(|it| read(it.unwrap().path())).collect()
+    let read = |path: PathBuf| {
+        (
+            path.strip_prefix(folder).unwrap().into(),
+            fs::read(&path).unwrap(),
+        )
+    };
+    fs::read_dir(folder)
+        .unwrap()
+        .map(|it| read(it.unwrap().path()))
+        .collect()
 }
 
 /// Two chains that share their first two blocks.
@@ -20,14 +28,19 @@ fn sample_chains() -> [Vec<u128>; 2] {
 
 fn write_sample(folder: &Path) {
     let cache = stored(8, folder, 8).build().unwrap();
-    sample_chains().iter().for_each(|keys| _ = serve(&cache, keys));
+    sample_chains()
+        .iter()
+        .for_each(|keys| _ = serve(&cache, keys));
     cache.flush().unwrap();
 }
 
 /// Never rewrite these files: they stand for the stores that users have.
 #[test]
 fn a_store_of_version_1_opens() {
-    let (folder, sample) = (folder(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store-v1"));
+    let (folder, sample) = (
+        folder(),
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store-v1"),
+    );
     for (name, bytes) in files(&sample) {
         fs::write(folder.path().join(name), bytes).unwrap();
     }
@@ -43,19 +56,32 @@ fn everything_that_was_flushed_is_there_after_a_restart_in_any_layout() {
     (0..10).for_each(|name| _ = serve(&cache, &chain(name, 20)));
     block_on(cache.flush_async()).unwrap();
     drop(cache);
-    let cache = stored(20, folder.path(), 200).layout(BlockLayout::ByLayer).events(999).build().unwrap();
+    let cache = stored(20, folder.path(), 200)
+        .layout(BlockLayout::ByLayer)
+        .events(999)
+        .build()
+        .unwrap();
     let stats = cache.stats();
     assert_eq!((stats.recovered_blocks, stats.tiers[1].bytes_out), (200, 0));
     assert_eq!(cache.events(Deadline::NOW).unwrap().len(), 200);
     (0..10).for_each(|name| assert_eq!(serve(&cache, &chain(name, 20)), 20));
-    assert_eq!(cache.stats().tiers[1].bytes_in, 0, "a block was written again");
+    assert_eq!(
+        cache.stats().tiers[1].bytes_in,
+        0,
+        "a block was written again"
+    );
 }
 
 #[test]
 fn with_no_flush_a_restart_finds_what_was_written_through() {
     for (writes_through, expected) in [(false, 0), (true, 6)] {
         let folder = folder();
-        let open = || stored(8, folder.path(), 8).write_through(writes_through).build().unwrap();
+        let open = || {
+            stored(8, folder.path(), 8)
+                .write_through(writes_through)
+                .build()
+                .unwrap()
+        };
         serve(&open(), &chain(1, 6));
         assert_eq!(serve(&open(), &chain(1, 6)), expected);
     }
@@ -68,18 +94,30 @@ fn a_flush_to_a_small_store_keeps_the_heads_of_chains_as_does_eviction_after_a_r
     serve(&cache, &chain(1, 30));
     cache.flush().unwrap();
     drop(cache);
-    let cache = stored(8, folder.path(), 10).write_through(true).build().unwrap();
+    let cache = stored(8, folder.path(), 10)
+        .write_through(true)
+        .build()
+        .unwrap();
     assert_eq!(cache.lookup(&chain(1, 30)).unwrap(), 10);
     serve(&cache, &chain(2, 4));
     cache.settle(PATIENCE).unwrap();
-    assert_eq!((cache.lookup(&chain(1, 30)).unwrap(), cache.stats().blocks), (6, 10));
+    assert_eq!(
+        (cache.lookup(&chain(1, 30)).unwrap(), cache.stats().blocks),
+        (6, 10)
+    );
 }
 
 #[test]
 fn a_store_that_is_opened_smaller_or_larger_loses_nothing() {
     let folder = folder();
     write_sample(folder.path());
-    let recovered = |blocks| stored(8, folder.path(), blocks).build().unwrap().stats().recovered_blocks;
+    let recovered = |blocks| {
+        stored(8, folder.path(), blocks)
+            .build()
+            .unwrap()
+            .stats()
+            .recovered_blocks
+    };
     assert_eq!([2, 100, 5].map(recovered), [2, 5, 5]);
 }
 
@@ -94,11 +132,23 @@ fn a_folder_that_is_refused_is_left_as_it_was() {
     };
     write_sample(path);
     let first = stored(8, path, 8).build().unwrap();
-    refused(stored(8, path, 99), ErrorKind::Unavailable, "in use by another cache");
+    refused(
+        stored(8, path, 99),
+        ErrorKind::Unavailable,
+        "in use by another cache",
+    );
     drop(first);
-    refused(in_memory(&[8]).store(path, 99 * BLOCK, "other"), ErrorKind::InvalidInput, "another fingerprint");
+    refused(
+        in_memory(&[8]).store(path, 99 * BLOCK, "other"),
+        ErrorKind::InvalidInput,
+        "another fingerprint",
+    );
     let flat = PrefixCache::builder(1, BLOCK).tier(HostBackend::new(), BLOCK);
-    refused(flat.store(path, BLOCK, "model"), ErrorKind::InvalidInput, "2 layers of 128 bytes");
+    refused(
+        flat.store(path, BLOCK, "model"),
+        ErrorKind::InvalidInput,
+        "2 layers of 128 bytes",
+    );
 
     let intact = fs::read(&header).unwrap();
     fs::write(&header, b"KVPREFIX\x02\0\0\0 and a longer header").unwrap();
@@ -121,7 +171,12 @@ fn a_folder_that_is_refused_is_left_as_it_was() {
 fn the_files_of_another_model_under_this_header_give_no_block() {
     let (ours, theirs) = (folder(), folder());
     write_sample(theirs.path());
-    let open = || in_memory(&[8]).store(ours.path(), 8 * BLOCK, "ours").build().unwrap();
+    let open = || {
+        in_memory(&[8])
+            .store(ours.path(), 8 * BLOCK, "ours")
+            .build()
+            .unwrap()
+    };
     drop(open());
     for name in ["cache.index", "cache.blocks"] {
         fs::copy(theirs.path().join(name), ours.path().join(name)).unwrap();
@@ -135,7 +190,9 @@ fn a_damaged_block_ends_the_prefix_once_and_its_children_come_back_with_it() {
     write_sample(folder.path());
     let path = folder.path().join("cache.blocks");
     let mut bytes = fs::read(&path).unwrap();
-    let second = bytes.chunks_mut(BLOCK).find(|it| it[..LAYER] == contents(keys[1], 0, LAYER));
+    let second = bytes
+        .chunks_mut(BLOCK)
+        .find(|it| it[..LAYER] == contents(keys[1], 0, LAYER));
     second.unwrap()[BLOCK - 1] ^= 0x80;
     fs::write(&path, bytes).unwrap();
     for corrupt_reads in [1, 0] {

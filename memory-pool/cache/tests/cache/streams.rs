@@ -48,7 +48,12 @@ impl GatedReads {
         let host = HostBackend::new();
         let info = host.info().clone().with_access(Access::Opaque);
         let (gate, reads) = Default::default();
-        Arc::new(Self { host, info, gate, reads })
+        Arc::new(Self {
+            host,
+            info,
+            gate,
+            reads,
+        })
     }
 }
 
@@ -107,7 +112,11 @@ fn others_get_published_blocks_only_when_the_stream_has_written_them() {
     let (keys, gate) = (chain(1, 3), Gate::default());
     let _lease = published_on(&cache, &keys, &gate);
     let soon = FetchOptions::new().with_deadline(Duration::from_millis(20));
-    refusal(cache.fetch_with(&keys, soon), ErrorKind::TimedOut, "still running");
+    refusal(
+        cache.fetch_with(&keys, soon),
+        ErrorKind::TimedOut,
+        "still running",
+    );
     assert_eq!(cache.stats().tiers[1].used_blocks, 0);
     gate.open();
     assert_eq!(serve(&cache, &keys), 3);
@@ -115,7 +124,11 @@ fn others_get_published_blocks_only_when_the_stream_has_written_them() {
 
 #[test]
 fn blocks_whose_stream_fails_are_never_handed_out() {
-    let (cache, keys, gate) = (in_memory(&[8]).build().unwrap(), chain(1, 3), Gate::default());
+    let (cache, keys, gate) = (
+        in_memory(&[8]).build().unwrap(),
+        chain(1, 3),
+        Gate::default(),
+    );
     let lease = published_on(&cache, &keys, &gate);
     let mut waiting = pin!(cache.fetch_async(&keys, FetchOptions::new()));
     assert!(poll_once(waiting.as_mut()).is_pending());
@@ -131,9 +144,16 @@ fn blocks_whose_stream_fails_are_never_handed_out() {
 fn a_dropped_lease_keeps_its_blocks_until_its_stream_has_finished() {
     let (cache, gate) = (in_memory(&[4]).build().unwrap(), Gate::default());
     let all = || FetchOptions::new().with_blocks(4);
-    cache.fetch_with(&[], all()).unwrap().use_on(&Stream::new(gate.clone()));
+    cache
+        .fetch_with(&[], all())
+        .unwrap()
+        .use_on(&Stream::new(gate.clone()));
     let now = all().with_deadline(Deadline::NOW);
-    refusal(cache.fetch_with(&[], now), ErrorKind::OutOfMemory, "leases hold 4");
+    refusal(
+        cache.fetch_with(&[], now),
+        ErrorKind::OutOfMemory,
+        "leases hold 4",
+    );
     thread::scope(|scope| {
         let with_no_deadline = scope.spawn(|| cache.fetch_with(&[], all()));
         thread::sleep(Duration::from_millis(20));

@@ -12,7 +12,10 @@ fn blocks(count: usize) -> FetchOptions {
 /// A cache in which the first four blocks of chain 1 are in a tier whose reads wait.
 fn with_gated_prefix() -> (PrefixCache, Arc<GatedReads>) {
     let lower = GatedReads::new();
-    let cache = in_memory(&[8]).tier(lower.clone(), 32 * BLOCK).build().unwrap();
+    let cache = in_memory(&[8])
+        .tier(lower.clone(), 32 * BLOCK)
+        .build()
+        .unwrap();
     serve(&cache, &chain(1, 4));
     drop(cache.fetch_with(&[], blocks(8)).unwrap());
     (cache, lower)
@@ -24,7 +27,11 @@ fn leases_and_futures_can_be_owned_by_another_thread() {
     fn is_send<T: Send>(_: &T) {}
     let cache = in_memory(&[4]).build().unwrap();
     let mut lease = cache.fetch_with(&[], blocks(1)).unwrap();
-    is_ownable(&(cache.fetch_async(&[], blocks(1)), cache.flush_async(), cache.events_async()));
+    is_ownable(&(
+        cache.fetch_async(&[], blocks(1)),
+        cache.flush_async(),
+        cache.events_async(),
+    ));
     is_ownable(&lease.block_mut(0));
     is_send(&lease.alloc_async(1, PATIENCE));
     assert_eq!(thread::spawn(move || lease.len()).join().unwrap(), 1);
@@ -34,12 +41,19 @@ fn leases_and_futures_can_be_owned_by_another_thread() {
 fn two_requests_share_one_fetch_and_no_poll_waits_for_it() {
     let ((cache, lower), keys) = (with_gated_prefix(), chain(1, 4));
     let mut futures = [(); 2].map(|()| Box::pin(cache.fetch_async(&keys, FetchOptions::new())));
-    assert!(futures.iter_mut().all(|it| poll_once(it.as_mut()).is_pending()));
+    assert!(
+        futures
+            .iter_mut()
+            .all(|it| poll_once(it.as_mut()).is_pending())
+    );
     lower.gate.open();
     let leases = futures.map(|it| block_on(it).unwrap());
     assert_eq!(leases[0].block_ids(), leases[1].block_ids());
     check(&leases[1], &keys);
-    assert_eq!((lower.reads.load(SeqCst), cache.stats().leased_blocks), (4, 4));
+    assert_eq!(
+        (lower.reads.load(SeqCst), cache.stats().leased_blocks),
+        (4, 4)
+    );
 }
 
 #[test]
@@ -47,8 +61,16 @@ fn a_fetch_that_is_dropped_or_times_out_gives_its_blocks_back() {
     let ((cache, lower), keys) = (with_gated_prefix(), chain(1, 6));
     assert!(poll_once(pin!(cache.fetch_async(&keys, whole(&keys)))).is_pending());
     let soon = || whole(&keys).with_deadline(Duration::from_millis(10));
-    refusal(cache.fetch_with(&keys, soon()), ErrorKind::TimedOut, "still running");
-    refusal(block_on(cache.fetch_async(&keys, soon())), ErrorKind::TimedOut, "still running");
+    refusal(
+        cache.fetch_with(&keys, soon()),
+        ErrorKind::TimedOut,
+        "still running",
+    );
+    refusal(
+        block_on(cache.fetch_async(&keys, soon())),
+        ErrorKind::TimedOut,
+        "still running",
+    );
     assert_eq!(cache.stats().leased_blocks, 0);
     lower.gate.open();
     assert_eq!((serve(&cache, &keys), lower.reads.load(SeqCst)), (4, 4));
@@ -62,7 +84,10 @@ fn requests_are_served_in_order_and_a_dropped_one_lets_the_next_go() {
     assert!(poll_once(large.as_mut()).is_pending());
     eventually(|| cache.stats().waiting == 1);
     let mut small = Box::pin(cache.fetch_async(&[], blocks(2)));
-    assert!(poll_once(small.as_mut()).is_pending(), "it passed the large request");
+    assert!(
+        poll_once(small.as_mut()).is_pending(),
+        "it passed the large request"
+    );
     drop(holder);
     let large = block_on(large).unwrap();
     let mut cancelled = Box::pin(cache.fetch_async(&[], blocks(8)));
@@ -77,6 +102,14 @@ fn a_wait_for_other_leases_ends_at_its_deadline() {
     let cache = in_memory(&[2]).build().unwrap();
     let _holder = cache.fetch_with(&[], blocks(2)).unwrap();
     let soon = || blocks(1).with_deadline(Duration::from_millis(10));
-    refusal(cache.fetch_with(&[], soon()), ErrorKind::OutOfMemory, "leases hold 2");
-    refusal(block_on(cache.fetch_async(&[], soon())), ErrorKind::OutOfMemory, "leases hold 2");
+    refusal(
+        cache.fetch_with(&[], soon()),
+        ErrorKind::OutOfMemory,
+        "leases hold 2",
+    );
+    refusal(
+        block_on(cache.fetch_async(&[], soon())),
+        ErrorKind::OutOfMemory,
+        "leases hold 2",
+    );
 }

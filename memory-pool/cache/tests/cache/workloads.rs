@@ -13,12 +13,16 @@ impl Random {
     /// One system prompt, and a question that is never asked again.
     pub(crate) fn shared_prompt(&mut self, requests: usize) -> Requests {
         let prompt = self.fresh(10, 10);
-        (0..requests).map(|_| [prompt.clone(), self.fresh(1, 8)].concat()).collect()
+        (0..requests)
+            .map(|_| [prompt.clone(), self.fresh(1, 8)].concat())
+            .collect()
     }
 
     /// `live` conversations of so many `turns`, each of which reads all of the turns before it.
     pub(crate) fn chats(&mut self, requests: usize, live: usize, turns: usize) -> Requests {
-        let mut chats: Vec<_> = (0..live).map(|_| (vec![1], 1 + self.below(turns))).collect();
+        let mut chats: Vec<_> = (0..live)
+            .map(|_| (vec![1], 1 + self.below(turns)))
+            .collect();
         let turn = |_| {
             let (keys, left) = &mut chats[self.below(live)];
             if *left == 0 {
@@ -45,7 +49,9 @@ impl Random {
     pub(crate) fn scans(&mut self, requests: usize) -> Requests {
         let mut all = self.chats(requests, 30, 8);
         let stretches = all.chunks_mut(150).skip(2).step_by(3);
-        stretches.flatten().for_each(|keys| *keys = self.fresh(16, 16));
+        stretches
+            .flatten()
+            .for_each(|keys| *keys = self.fresh(16, 16));
         all
     }
 
@@ -58,7 +64,8 @@ impl Random {
     /// Each prompt is sent once more soon after, so that a second use means no third.
     pub(crate) fn retries(&mut self, requests: usize) -> Requests {
         let prompts: Requests = (0..requests / 2).map(|_| self.fresh(10, 10)).collect();
-        let pair = |at: usize| [at, at.saturating_sub(self.below(40))].map(|it| prompts[it].clone());
+        let pair =
+            |at: usize| [at, at.saturating_sub(self.below(40))].map(|it| prompts[it].clone());
         (0..prompts.len()).flat_map(pair).collect()
     }
 }

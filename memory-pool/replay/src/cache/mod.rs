@@ -102,7 +102,9 @@ pub fn run(args: &Args) -> Result<Outcome, Failure> {
         tiers: stats.tiers,
     };
     let stopped = server.error.get().or(ended.as_ref().err());
-    let problem = stopped.map(ToString::to_string).or_else(|| report.problem());
+    let problem = stopped
+        .map(ToString::to_string)
+        .or_else(|| report.problem());
     Ok(Outcome::new(&report, report.tables())?.with_problem(problem))
 }
 
@@ -112,20 +114,30 @@ fn build(args: &Args, workload: &Workload) -> Result<PrefixCache, Failure> {
         let failed = |cause| Failure::input(format!("cannot make {}: {cause}", folder.display()));
         std::fs::create_dir_all(folder).map_err(failed)?;
     }
-    let mut tiers = setup::open(&args.tiers, args.dir.as_deref(), args.block, workload.blocks)?.tiers;
+    let mut tiers = setup::open(
+        &args.tiers,
+        args.dir.as_deref(),
+        args.block,
+        workload.blocks,
+    )?
+    .tiers;
     let mut builder = PrefixCache::builder(1, args.block).policy(match args.policy {
         Policy::Default => CachePolicy::Adaptive,
         Policy::Lru => CachePolicy::Lru,
     });
     if let Some(folder) = store {
         let Some((BackendName::Disk, _, bytes)) = tiers.pop().filter(|_| !tiers.is_empty()) else {
-            return Err(Failure::input("--keep needs disk as the last tier, below another"));
+            return Err(Failure::input(
+                "--keep needs disk as the last tier, below another",
+            ));
         };
         builder = builder.store(folder, bytes, FINGERPRINT);
     }
     // A tier is allocated whole, so it gets no more room than this run could ever use.
     let longest = workload.requests().map(<[u32]>::len).max().unwrap_or(0);
-    let most = (2 * workload.blocks + longest * args.threads).max(1).saturating_mul(args.block);
+    let most = (2 * workload.blocks + longest * args.threads)
+        .max(1)
+        .saturating_mul(args.block);
     for (_, backend, bytes) in tiers {
         builder = builder.tier(backend, bytes.min(most));
     }

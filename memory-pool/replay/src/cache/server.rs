@@ -45,7 +45,9 @@ impl<'a> Server<'a> {
             // Holds a block's bytes where the CPU cannot address the top tier.
             let mut scratch = Vec::new();
             while self.error.get().is_none()
-                && let Some(request) = self.workload.request(self.next_request.fetch_add(1, Relaxed))
+                && let Some(request) = self
+                    .workload
+                    .request(self.next_request.fetch_add(1, Relaxed))
             {
                 let key = |&block: &u32| self.workload.keys[block as usize];
                 let keys: Vec<_> = self.workload.accesses[request].iter().map(key).collect();
@@ -73,7 +75,8 @@ impl<'a> Server<'a> {
             let start = done - usize::from(done > 0 && self.top_blocks > 1);
             let part = &keys[start..keys.len().min(start + self.top_blocks)];
             let options = FetchOptions::new().with_blocks(part.len());
-            let mut lease = (self.cache).fetch_with(part, options.with_deadline(Deadline::NEVER))?;
+            let mut lease =
+                (self.cache).fetch_with(part, options.with_deadline(Deadline::NEVER))?;
             let cached = lease.published();
             for (position, &key) in part.iter().enumerate() {
                 match position < cached {

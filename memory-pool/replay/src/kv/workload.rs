@@ -64,7 +64,9 @@ impl Workload {
         }
         workload.blocks = blocks as usize;
         // Beyond the ids of any file.
-        workload.keys = (0..blocks).map(|block| 1 << 64 | u128::from(block)).collect();
+        workload.keys = (0..blocks)
+            .map(|block| 1 << 64 | u128::from(block))
+            .collect();
         workload
     }
 }

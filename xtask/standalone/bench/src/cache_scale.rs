@@ -24,7 +24,9 @@ fn fill(cache: &PrefixCache, keys: &[u128], chain: usize) -> Result<()> {
 }
 
 fn in_memory() -> Result<PrefixCache> {
-    Ok(PrefixCache::builder(1, BLOCK).tier(HostBackend::new(), BLOCKS * BLOCK).build()?)
+    Ok(PrefixCache::builder(1, BLOCK)
+        .tier(HostBackend::new(), BLOCKS * BLOCK)
+        .build()?)
 }
 
 pub fn run(report: &mut Report) -> Result<()> {
@@ -49,7 +51,9 @@ pub fn run(report: &mut Report) -> Result<()> {
     random.shuffle(&mut chains);
     let look_up = |prefix: &dyn Fn(&[u128]) -> usize| {
         let mut found = 0;
-        let each = time(BLOCKS, || found = chains.iter().map(|it| prefix(black_box(it))).sum());
+        let each = time(BLOCKS, || {
+            found = chains.iter().map(|it| prefix(black_box(it))).sum()
+        });
         ensure!(found == BLOCKS, "only {found} blocks were found");
         Ok(each)
     };
@@ -64,7 +68,9 @@ pub fn run(report: &mut Report) -> Result<()> {
     let folder = tempfile::tempdir_in(&report.scratch)?;
     let open = || {
         let builder = PrefixCache::builder(1, BLOCK).tier(HostBackend::new(), 16 << 20);
-        builder.store(folder.path(), BLOCKS * BLOCK, "bench").build()
+        builder
+            .store(folder.path(), BLOCKS * BLOCK, "bench")
+            .build()
     };
     let cache = open()?;
     fill(&cache, keys, CHAIN)?;
@@ -72,7 +78,10 @@ pub fn run(report: &mut Report) -> Result<()> {
     drop(cache);
     let start = Instant::now();
     let cache = open()?;
-    let (seconds, recovered) = (start.elapsed().as_secs_f64(), cache.stats().recovered_blocks);
+    let (seconds, recovered) = (
+        start.elapsed().as_secs_f64(),
+        cache.stats().recovered_blocks,
+    );
     ensure!(recovered == BLOCKS, "the store has only {recovered} blocks");
     report.note(format!(
         "A full prefix cache of a million blocks that has evicted two million keeps {usual} bytes \

@@ -4,6 +4,7 @@
 mod backends;
 mod binaries;
 mod blocks;
+mod cache;
 mod capacity;
 mod capture;
 mod capture_races;
@@ -56,6 +57,7 @@ fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
         ("backends", backends::cases()),
         ("binaries", binaries::cases()),
         ("blocks", blocks::cases()),
+        ("cache", cache::cases()),
         ("capacity", capacity::cases()),
         ("capture", capture::cases()),
         ("capture_races", capture_races::cases()),

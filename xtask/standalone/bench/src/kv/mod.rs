@@ -141,7 +141,10 @@ pub fn run_prefix_cache(report: &mut Report) -> Result<()> {
     for (work, in_flight) in [("one request", 1), ("16 requests", 16)] {
         compare(
             report,
-            (&format!("Prefix cache, {work} in flight"), Target::Speed(1.5)),
+            (
+                &format!("Prefix cache, {work} in flight"),
+                Target::Speed(1.5),
+            ),
             |scratch| prefix_cache::ours(&requests, scratch, in_flight),
             |scratch| prefix_cache::foyer(&requests, scratch, in_flight),
         )?;

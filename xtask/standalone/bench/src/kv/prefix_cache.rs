@@ -51,7 +51,10 @@ impl Server for HybridCache<u32, Vec<u8>> {
         let mut hits = 0;
         for (id, lookup) in lookups {
             let Some(entry) = lookup.await? else { break };
-            ensure!(pattern::matches(id, entry.value()), "foyer corrupted block {id}");
+            ensure!(
+                pattern::matches(id, entry.value()),
+                "foyer corrupted block {id}"
+            );
             hits += 1;
         }
         for &id in &ids[hits..] {
