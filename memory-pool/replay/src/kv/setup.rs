@@ -53,7 +53,8 @@ pub(super) fn build(
     blocks: usize,
 ) -> Result<TierSetup, Failure> {
     let OpenedTiers { tiers, disk } = open(given, dir, block_size, blocks)?;
-    let mut builder = Tiers::builder();
+    // Blocks never change, so writing one twice would spend the disk's time for very few hits.
+    let mut builder = Tiers::builder().keep_clean_copies();
     for (_, backend, capacity) in tiers {
         builder = builder.tier(backend, capacity);
     }
