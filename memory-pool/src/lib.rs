@@ -20,6 +20,8 @@
 //! | Key-value blocks by prefix, across tiers and restarts | `PrefixCache` |
 //! | Copies with no direct route | [`Copier`] |
 //! | Choosing memory from a configuration file | [`MemType`] and [`Allocator`] |
+//! | A budget, a pool, a tracker and tiers from such a file | `StackConfig`, with the feature `stack` |
+//! | Code that keeps only an address, as with `malloc` | [`AddressAllocator`] |
 
 mod mem_type;
 
@@ -48,7 +50,12 @@ pub use memory_pool_interop::HostAllocator;
 #[doc(inline)]
 pub use memory_pool_interop::into_bytes;
 #[doc(inline)]
-pub use memory_pool_interop::{DlpackTensor, ForeignMemory, ForeignMemoryMut};
+pub use memory_pool_interop::{AddressAllocator, DlpackTensor, ForeignMemory, ForeignMemoryMut};
+#[cfg(feature = "stack")]
+#[doc(inline)]
+pub use memory_pool_stack::{
+    BackendName, PoolConfig, Stack, StackConfig, TierConfig, TrackerConfig, TrackerDetail,
+};
 #[doc(inline)]
 pub use memory_pool_staging::{Copier, gather, scatter, start_gather, start_scatter};
 #[doc(inline)]

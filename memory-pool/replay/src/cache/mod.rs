@@ -10,8 +10,8 @@ use std::time::Instant;
 use clap::builder::RangedU64ValueParser;
 use memory_core_handles::Deadline;
 use memory_pool_cache::{CachePolicy, PrefixCache};
+use memory_pool_stack::BackendName;
 
-use crate::backends::BackendName;
 use crate::failure::Failure;
 use crate::kv::setup::{self, TierArg};
 use crate::kv::{Workload, block_size, reader};
