@@ -13,6 +13,9 @@ use crate::runtime::Runtime;
 use crate::state::{Demand, Planner, Wakes};
 use crate::stats::CacheStats;
 
+/// The outcome of a flush, once it has one.
+type Flushed = Option<Result<()>>;
+
 /// What to do beside fetching a prefix, and how long to wait.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -141,12 +144,7 @@ impl PrefixCache {
         }
     }
 
-    fn start_flush(
-        &self,
-    ) -> Result<(
-        Caller,
-        impl FnMut(&mut Planner) -> Option<Result<()>> + use<>,
-    )> {
+    fn start_flush(&self) -> Result<(Caller, impl FnMut(&mut Planner) -> Flushed + use<>)> {
         let failures = self.0.engine.update(|planner| {
             planner.start_flush();
             planner.failed_saves.0
