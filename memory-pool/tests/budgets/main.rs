@@ -5,7 +5,6 @@ mod callbacks;
 #[cfg(feature = "stack")]
 mod configs;
 mod executor;
-mod fork;
 mod futures;
 mod metrics;
 mod order;

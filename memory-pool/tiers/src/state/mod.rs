@@ -129,6 +129,7 @@ impl State {
             return;
         };
         let tier = &mut self.tiers[replica.tier()];
+        tier.unplaceable = usize::MAX;
         if entry.size > 0 && !(entry.kept && tier.is_last()) {
             let len = tier.footprint(entry.size);
             tier.victims.add_candidate(replica.slot(), len);
@@ -166,9 +167,9 @@ impl State {
 
     pub(crate) fn set_backup(&mut self, id: Id, replica: ReplicaId) {
         self.entries[id].backup = Some(replica);
-        self.tiers[replica.tier()]
-            .victims
-            .add_duplicate(replica.slot());
+        let tier = &mut self.tiers[replica.tier()];
+        tier.victims.add_duplicate(replica.slot());
+        tier.unplaceable = usize::MAX;
         self.rescan_above(replica.tier());
     }
 
@@ -214,6 +215,7 @@ impl State {
         if !range.is_empty() {
             self.tiers[tier].map.give_back(range);
         }
+        self.tiers[tier].unplaceable = usize::MAX;
         self.rescan_above(tier);
         self.releases += 1;
     }
