@@ -38,15 +38,7 @@ impl Engine {
     }
 
     pub(crate) fn check_owner(&self) -> Result<()> {
-        if self.fork.is_inherited() {
-            let detail = "it belongs to the process that this one was forked from";
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "use a prefix cache",
-                detail,
-            ));
-        }
-        Ok(())
+        self.fork.check("use a prefix cache")
     }
 
     /// The planner, for a look or for a change from which nothing has to follow yet.
