@@ -26,6 +26,8 @@ const SECTOR: usize = 4096;
 const BATCH: (usize, usize) = (2 << 20, 512);
 /// A tier keeps this many batches copied down ahead of need, but no more than a sixteenth of itself.
 const HEADROOM_BATCHES: usize = 8;
+/// A disk that is the last tier gives up one block in this many to save writing blocks again.
+const DUPLICATE_SHARE: usize = 64;
 /// The bytes of staging memory, and the jobs that can use it at once.
 const STAGING: (usize, usize) = (8 << 20, 4);
 
@@ -169,6 +171,8 @@ impl PrefixCacheBuilder {
                     (capacity / 16).min(HEADROOM_BATCHES * batch),
                     false,
                 ),
+                false if tiers[tier].is_checked => Slots::new(capacity, 0, keeps_duplicates)
+                    .with_kept_spares(capacity / DUPLICATE_SHARE),
                 false => Slots::new(capacity, 0, keeps_duplicates),
             });
         let policy = Policy::new(self.policy, capacities.iter().sum());

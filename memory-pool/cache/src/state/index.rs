@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::entry::{Activity, Entry, Link, Save};
-use super::slots::{NONE, Role, Slots};
+use super::slots::{NONE, Slots};
 use crate::events::{CacheEvent, EventQueue};
 use crate::policy::Policy;
 
@@ -277,10 +277,10 @@ impl Index {
         self.update(id, |entry| entry.activity = Activity::Idle);
     }
 
-    /// A free slot, or else that of the oldest duplicate.
+    /// A free slot, or else that of a duplicate.
     pub(super) fn take_slot(&mut self, tier: usize) -> Option<u32> {
         self.tiers[tier].take_free().or_else(|| {
-            let id = self.tiers[tier].oldest(Role::Spare)?;
+            let id = self.tiers[tier].spare_to_drop()?;
             self.update(id, |entry| entry.slots[tier] = NONE);
             self.tiers[tier].take_free()
         })

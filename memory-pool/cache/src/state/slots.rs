@@ -36,6 +36,8 @@ pub(crate) struct Slots {
     pub(super) headroom: usize,
     /// Whether a block stays here when it is fetched, even if room is short.
     pub(super) keeps_duplicates: bool,
+    /// How many spare slots it holds on to all the same, because each saves a write to a disk.
+    kept_spares: usize,
     /// Those that have ever been used.
     slots: Vec<Slot>,
     free: Vec<u32>,
@@ -54,10 +56,16 @@ impl Slots {
             capacity,
             headroom,
             keeps_duplicates,
+            kept_spares: 0,
             slots: Vec::new(),
             free: Vec::new(),
             lists: [empty; 3],
         }
+    }
+
+    pub(crate) fn with_kept_spares(mut self, kept_spares: usize) -> Self {
+        self.kept_spares = kept_spares;
+        self
     }
 
     pub(super) fn used(&self) -> usize {
@@ -70,12 +78,28 @@ impl Slots {
 
     /// The slots that can be had at once.
     pub(super) fn available(&self) -> usize {
-        self.capacity - self.used() + self.count(Role::Spare)
+        self.available_with(self.count(Role::Spare))
     }
 
     /// Those, and the ones that copies will make available.
     pub(super) fn expected(&self) -> usize {
-        self.available() + self.count(Role::Leaving)
+        self.available_with(self.count(Role::Spare) + self.count(Role::Leaving))
+    }
+
+    fn available_with(&self, spares: usize) -> usize {
+        self.capacity - self.used() + spares.saturating_sub(self.kept_spares)
+    }
+
+    /// The entry whose duplicate to drop. Where some are kept, those are the oldest, since their
+    /// blocks are the next to be demoted.
+    pub(super) fn spare_to_drop(&self) -> Option<u32> {
+        let spares = self.lists[Role::Spare as usize];
+        let slot = if self.kept_spares > 0 {
+            spares.newest
+        } else {
+            spares.oldest
+        };
+        (spares.len > self.kept_spares).then(|| self.slots[slot as usize].entry)
     }
 
     /// The entry whose slot has had `role` for longest.

@@ -83,6 +83,20 @@ fn the_tiers_hold_the_sum_of_their_blocks_and_a_fetch_from_a_full_cache_loses_fe
 }
 
 #[test]
+fn a_full_disk_keeps_a_few_duplicates_and_is_not_written_again_for_them() {
+    let folder = folder();
+    let disk = memory_disk::DiskBackend::new(folder.path()).unwrap();
+    let cache = in_memory(&[8]).tier(disk, 256 * BLOCK);
+    let cache = cache.policy(CachePolicy::Lru).build().unwrap();
+    (0..80).for_each(|name| _ = serve(&cache, &chain(name, 4)));
+    assert_eq!(serve(&cache, &chain(70, 4)), 4);
+    let before = cache.stats().tiers[1].bytes_in;
+    (80..82).for_each(|name| _ = serve(&cache, &chain(name, 4)));
+    assert_eq!(cache.stats().tiers[1].bytes_in - before, 4 * BLOCK as u64);
+    assert_eq!(serve(&cache, &chain(70, 4)), 4);
+}
+
+#[test]
 fn a_block_that_is_published_twice_is_kept_once() {
     let (cache, keys) = (in_memory(&[8]).build().unwrap(), chain(1, 3));
     let mut leases = [(); 2].map(|()| cache.fetch_with(&keys, whole(&keys)).unwrap());
