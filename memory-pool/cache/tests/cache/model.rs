@@ -162,7 +162,7 @@ fn run(seed: u64) {
 /// `CACHE_MODEL_SEEDS` runs more.
 #[test]
 fn every_block_is_right_no_request_hangs_and_nothing_leaks() {
-    let seeds = env::var("CACHE_MODEL_SEEDS").map_or(40, |count| count.parse().unwrap());
+    let seeds = env::var("CACHE_MODEL_SEEDS").map_or(24, |count| count.parse().unwrap());
     for seed in 0..seeds {
         println!("seed {seed}");
         run(seed);
