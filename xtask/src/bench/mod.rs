@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::{demo, shell};
 
-const NAMES: [&str; 13] = [
+const NAMES: [&str; 15] = [
     "device-pools",
     "c",
     "streams",
@@ -21,6 +21,8 @@ const NAMES: [&str; 13] = [
     "disk",
     "kv",
     "kv-slow-disk",
+    "cache",
+    "cache-scale",
     "mixed",
     "stack",
     "scale",
@@ -49,7 +51,10 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut bench = shell::cargo("run --release --manifest-path xtask/standalone/bench/Cargo.toml");
     bench.env("CARGO_TARGET_DIR", out.join("build"));
-    if ["kv", "kv-slow-disk", "mixed"].into_iter().any(is_chosen) {
+    if ["kv", "kv-slow-disk", "cache", "mixed"]
+        .into_iter()
+        .any(is_chosen)
+    {
         bench.args(["--features", "foyer"]);
     }
     bench

@@ -17,7 +17,7 @@ use crate::failure::Failure;
 
 /// `NAME=SIZE`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct TierArg {
+pub(crate) struct TierArg {
     name: BackendName,
     size: MemoryBudget,
 }
@@ -41,15 +41,36 @@ pub(super) struct TierSetup {
     pub(super) disk: Option<Arc<DiskBackend>>,
 }
 
-/// `blocks` of `block_size` bytes are all that the run could ever store.
+/// The backends of the tiers, fastest first, each with its name and capacity.
+pub(crate) struct OpenedTiers {
+    pub(crate) tiers: Vec<(BackendName, Arc<dyn Backend>, usize)>,
+    disk: Option<Arc<DiskBackend>>,
+}
+
 pub(super) fn build(
     given: &[TierArg],
     dir: Option<&Path>,
     block_size: usize,
     blocks: usize,
 ) -> Result<TierSetup, Failure> {
+    let OpenedTiers { tiers, disk } = open(given, dir, block_size, blocks)?;
     // Blocks never change, so writing one twice would spend the disk's time for very few hits.
-    let (mut builder, mut disk) = (Tiers::builder().keep_clean_copies(), None);
+    let mut builder = Tiers::builder().keep_clean_copies();
+    for (_, backend, capacity) in tiers {
+        builder = builder.tier(backend, capacity);
+    }
+    let tiers = builder.build().map_err(Failure::input)?;
+    Ok(TierSetup { tiers, disk })
+}
+
+/// `blocks` of `block_size` bytes are all that the run could ever store.
+pub(crate) fn open(
+    given: &[TierArg],
+    dir: Option<&Path>,
+    block_size: usize,
+    blocks: usize,
+) -> Result<OpenedTiers, Failure> {
+    let (mut tiers, mut disk) = (Vec::new(), None);
     // What the tiers in host memory will touch. The kernel would grant more, and then kill.
     let mut resident: usize = 0;
     for (name, capacity) in sized(given, dir, block_size)? {
@@ -79,7 +100,7 @@ pub(super) fn build(
         if backend.info().access().is_addressable() {
             resident = resident.saturating_add(capacity.min(needed.saturating_mul(blocks)));
         }
-        builder = builder.tier(backend, capacity);
+        tiers.push((name, backend, capacity));
     }
     if let Some(available) = backends::available(BackendName::Host, dir)
         && resident as u64 > available
@@ -90,8 +111,7 @@ pub(super) fn build(
             ByteSize(available as usize)
         )));
     }
-    let tiers = builder.build().map_err(Failure::input)?;
-    Ok(TierSetup { tiers, disk })
+    Ok(OpenedTiers { tiers, disk })
 }
 
 fn sized(

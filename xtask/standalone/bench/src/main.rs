@@ -3,6 +3,7 @@
 mod allocators;
 mod blocks;
 mod c_library;
+mod cache_scale;
 mod chart;
 mod churn;
 mod copy;
@@ -47,6 +48,9 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("kv", kv::run),
     #[cfg(feature = "foyer")]
     ("kv-slow-disk", kv::run_on_slow_disk),
+    #[cfg(feature = "foyer")]
+    ("cache", kv::run_prefix_cache),
+    ("cache-scale", cache_scale::run),
     #[cfg(feature = "foyer")]
     ("mixed", mixed::run),
     ("stack", stack::run),
