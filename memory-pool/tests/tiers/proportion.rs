@@ -41,7 +41,8 @@ fn one_large_entry_costs_a_warm_cache_at_most_four_times_its_size() {
         let after = tiers.stats().remove(0);
         let lost = (after.discarded_buffers - before.discarded_buffers) as usize * 64 * KIB;
         assert!((MIB..=4 * MIB).contains(&lost), "{kind:?}: {lost}");
-        assert!(after.compacted_bytes <= MIB as u64, "{kind:?}: {after:?}");
+        // Chunks are emptied whole, so more than the request may move, into the gaps of what was lost.
+        assert!(after.compacted_bytes <= lost as u64, "{kind:?}: {after:?}");
     }
 }
 

@@ -14,7 +14,7 @@ type Cpus = fn() -> Vec<u32>;
 
 struct Machine {
     archive: &'static str,
-    /// Total and available, in KiB.
+    /// Total and available, in bytes.
     host: [u64; 2],
     source: &'static str,
     /// Each node's id, number of CPUs and total in KiB.
@@ -25,11 +25,15 @@ struct Machine {
 
 const KERNEL: &str = "operating_system";
 
+const fn kib(total: u64, available: u64) -> [u64; 2] {
+    [total << 10, available << 10]
+}
+
 #[rustfmt::skip]
 const MACHINES: [Machine; 9] = [
     Machine {
         archive: "256ppc-8n8s4t",
-        host: [514318208, 508793344 + 603072 + 2658368 + 370368],
+        host: kib(514318208, 508793344 + 603072 + 2658368 + 370368),
         source: KERNEL,
         nodes: &[(0, 32, 58458112), (1, 32, 66322432), (4, 32, 66846720), (5, 32, 67108864),
                  (8, 32, 66846720), (9, 32, 67108864), (12, 32, 66846720), (13, 32, 56885248)],
@@ -38,14 +42,14 @@ const MACHINES: [Machine; 9] = [
     },
     Machine {
         archive: "2arm-2c",
-        host: [280840, 250460 + 8240 + 7656 + 3484],
+        host: kib(280840, 250460 + 8240 + 7656 + 3484),
         source: KERNEL,
         nodes: &[(0, 2, 280840)],
         last: (|| vec![0, 1], 250460 + 8240 + 7656 + 3484, &[10]),
     },
     Machine {
         archive: "32amd64-4s2n4c-cgroup2",
-        host: [132295672, 127603440 + 223008 + 230016 + 146440],
+        host: kib(132295672, 127603440 + 223008 + 230016 + 146440),
         source: KERNEL,
         nodes: &[(0, 4, 16775084), (1, 4, 16777216), (2, 4, 16777216), (3, 4, 16777216),
                  (4, 4, 16777216), (5, 4, 16777216), (6, 4, 16777216), (7, 4, 16777216)],
@@ -54,7 +58,7 @@ const MACHINES: [Machine; 9] = [
     },
     Machine {
         archive: "48amd64-4pa2n6c-sparse",
-        host: [99202688, 98503744 + 87152 + 205940 + 77264],
+        host: kib(99202688, 98503744 + 87152 + 205940 + 77264),
         source: KERNEL,
         nodes: &[(0, 6, 8386460), (1, 6, 16777216), (2, 6, 8388608), (33, 6, 16777216),
                  (34, 6, 8388608), (45, 6, 16777216), (72, 6, 8388608), (73, 6, 16777216)],
@@ -63,7 +67,7 @@ const MACHINES: [Machine; 9] = [
     },
     Machine {
         archive: "fakeheteromemtiers",
-        host: [6254296, 5866564],
+        host: kib(6254296, 5866564),
         source: KERNEL,
         nodes: &[(0, 2, 3005392), (1, 2, 1002460), (2, 2, 524288), (4, 0, 524288),
                  (6, 0, 393216), (8, 0, 393216), (9, 0, 393216)],
@@ -71,7 +75,7 @@ const MACHINES: [Machine; 9] = [
     },
     Machine {
         archive: "nvidia-dgx-gb10",
-        host: [125508468, 121737812],
+        host: kib(125508468, 121737812),
         source: KERNEL,
         nodes: &[(0, 20, 125508468)],
         // The node's own sum is above the host's `MemAvailable`.
@@ -79,7 +83,7 @@ const MACHINES: [Machine; 9] = [
     },
     Machine {
         archive: "nvidiagpunumanodes",
-        host: [358162944, 346254144],
+        host: kib(358162944, 346254144),
         source: KERNEL,
         nodes: &[(0, 88, 129839104), (8, 88, 133952000), (250, 0, 15728640), (251, 0, 15728640),
                  (252, 0, 15728640), (253, 0, 15728640), (254, 0, 15728640), (255, 0, 15728640)],
@@ -87,7 +91,7 @@ const MACHINES: [Machine; 9] = [
     },
     Machine {
         archive: "offline-cpu0-node0",
-        host: [131737080, 115928384],
+        host: kib(131737080, 115928384),
         source: KERNEL,
         nodes: &[(1, 12, 67108864)],
         // Two columns for one online node: the distances are unknown.
@@ -95,7 +99,8 @@ const MACHINES: [Machine; 9] = [
     },
     Machine {
         archive: "qemu-4node-nested-cgroup",
-        host: [268435456 >> 10, (268435456 - 1576960) >> 10],
+        // The limit, less what is charged and is not reclaimable slab.
+        host: [268435456, 268435456 - 1576960 + 242144],
         source: "cgroup",
         nodes: &[(0, 1, 476960), (1, 1, 3546536), (2, 1, 0), (3, 0, 256632)],
         last: (Vec::new, 238480 + 164, &[30, 40, 45, 10]),
@@ -120,7 +125,7 @@ fn shared_the_probe_is_right_on_every_captured_machine() {
 
 impl Machine {
     fn check(&self, found: &Value) {
-        let [total, available] = self.host.map(|kib| kib << 10);
+        let [total, available] = self.host;
         let host = &found["resources"][0];
         assert_eq!(host["total_bytes"], total);
         assert_eq!(host["available_bytes"], available);
