@@ -58,12 +58,12 @@ impl Evictor {
         let mut taken: usize = copies.iter().map(|copy| copy.size).sum();
         let mut stays_open = false;
         let mut oldest_has_no_room = false;
-        while taken < state.tiers[index].batch() && copies.len() < MAX_BATCH_LEN {
+        while taken < state.tiers[index].next_batch() && copies.len() < MAX_BATCH_LEN {
             let tier = &mut state.tiers[index];
             let (excess, displaced) = (tier.excess(), tier.victims.next_displaced());
             let batch = Batch {
                 tier: index,
-                goal: excess.min(tier.batch()),
+                goal: excess.min(tier.next_batch()),
                 is_empty: copies.is_empty(),
                 is_urgent: tier.shortfall() > 0 || displaced.is_some(),
             };
@@ -159,9 +159,7 @@ impl Evictor {
             if tier.closed || (backup.is_some() && tier.is_storage) {
                 continue;
             }
-            // A fetch would queue behind the spill in the device, and someone may be waiting for it.
-            let gives_way = !batch.is_urgent && tier.outgoing > 0;
-            if gives_way || tier.is_reserved || !jobs.can_spill(batch.is_urgent) {
+            if tier.is_reserved || !jobs.can_spill(batch.is_urgent) {
                 return Action::Wait;
             }
             match self.place_below(state, jobs, below, size, batch) {

@@ -15,6 +15,7 @@ use crate::{EvictionPolicy, TierStats, growth};
 /// Large enough to merge into long writes, and small enough to keep two batches in flight.
 pub(crate) const MAX_BATCH_BYTES: usize = 4 << 20;
 pub(crate) const MAX_BATCH_LEN: usize = 256;
+const BATCHES_PER_BACKLOG: usize = 8;
 
 /// Shares of a tier's capacity: spilling starts above `high` and goes on down to `low`.
 #[derive(Clone, Copy, Debug)]
@@ -173,9 +174,20 @@ impl Tier {
         self.layout.footprint(size)
     }
 
-    /// The bytes that one spill should take.
+    /// The most bytes that one spill should take.
     pub(crate) fn batch(&self) -> usize {
         (self.limit() / 32).clamp(1, MAX_BATCH_BYTES)
+    }
+
+    /// The bytes that the next spill should take. Ahead of need they follow the backlog, so the
+    /// device below always has a little to write, and a fetch never queues behind much.
+    pub(crate) fn next_batch(&self) -> usize {
+        let most = self.batch();
+        if self.is_last() || self.shortfall() > 0 {
+            return most;
+        }
+        let backlog = self.staying().saturating_sub(self.watermark_bytes().0);
+        (backlog / BATCHES_PER_BACKLOG).clamp(most.div_ceil(4), most)
     }
 
     /// The bytes that are used and not on their way out.
