@@ -12,6 +12,9 @@ use crate::state::{State, Tier};
 /// Moving pages leaves parts of pages unused, so it is the second choice only for buffers of at
 /// least this many.
 const LEAST_PAGES_TO_MOVE: usize = 16;
+/// A new small page costs a fault, which takes longer than to copy it, so smaller buffers make do
+/// with the pages that the tier has.
+const LEAST_BYTES_TO_MOVE: usize = 32 << 20;
 
 /// What a buffer needs of a tier.
 #[derive(Clone, Copy)]
@@ -147,7 +150,7 @@ impl RoomSearch {
         // Where every buffer is whole pages, as on a disk, moving pages loses nothing.
         let has_partial_pages = supply != Supply::Pages(tier.layout.alignment);
         let can_move_idle = match supply {
-            Supply::Pages(page) => len / page >= LEAST_PAGES_TO_MOVE,
+            Supply::Pages(page) => len / page >= LEAST_PAGES_TO_MOVE && len >= LEAST_BYTES_TO_MOVE,
             Supply::Chunks(_) => true,
             Supply::Arena(_) => false,
         };
