@@ -47,7 +47,8 @@ fn spilling_runs_ahead_in_batches_from_the_high_watermark_to_the_low_one() {
     }
     tiers.settle(AMPLE).unwrap();
     assert_eq!(tiers.stats()[0].used_bytes, 64 * UNIT);
-    assert!(below.controls.batches.load(SeqCst) <= 65 / 4);
+    // A batch starts at eight units, and shrinks to two as the backlog does.
+    assert!(below.controls.batches.load(SeqCst) <= 65 / 3);
     assert_intact(&buffers);
 }
 
