@@ -3,19 +3,17 @@
 mod report;
 mod server;
 
-use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use clap::builder::RangedU64ValueParser;
 use memory_core_handles::Deadline;
 use memory_pool_cache::{CachePolicy, PrefixCache};
 use memory_pool_stack::BackendName;
 
 use crate::failure::Failure;
-use crate::kv::setup::{self, TierArg};
-use crate::kv::{Workload, block_size, reader};
-use crate::lines::Source;
+use crate::kv::args::ServerArgs;
+use crate::kv::report::problem;
+use crate::kv::{Workload, setup};
 use crate::outcome::Outcome;
 use crate::progress;
 use report::Report;
@@ -35,42 +33,25 @@ enum Policy {
 /// The options of `memory-replay cache`.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// JSON Lines with `hash_ids` for each request, or - for standard input [default: a seeded one]
-    trace: Option<PathBuf>,
-    /// The size of a block, up to 1 GiB
-    #[arg(long, value_name = "SIZE", default_value = "64KiB", value_parser = block_size)]
-    block: usize,
-    /// A tier, fastest first: host, numa:N, cuda:N, rocm:N, pinned or disk, with a size or a
-    /// budget such as 10% [default: small host and disk tiers]
-    #[arg(long = "tier", value_name = "NAME=SIZE")]
-    tiers: Vec<TierArg>,
-    /// The folder of the disk tier [default: the temporary folder]
-    #[arg(long)]
-    dir: Option<PathBuf>,
+    #[command(flatten)]
+    server: ServerArgs,
     /// Keep the disk tier in --dir after the run, and start from the one that is there
     #[arg(long, requires = "dir")]
     keep: bool,
     /// How to choose the block to drop
     #[arg(long, value_enum, default_value_t = Policy::Default)]
     policy: Policy,
-    /// Threads that serve requests
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
-    threads: usize,
 }
 
 /// Runs the replay.
 pub fn run(args: &Args) -> Result<Outcome, Failure> {
-    let workload = match &args.trace {
-        Some(path) => reader::read(Source::open(path)?)?,
-        None => Workload::generated(),
-    };
+    let workload = args.server.workload()?;
     let cache = build(args, &workload)?;
-    let server = Server::new(&cache, &workload, args.block);
+    let server = Server::new(&cache, &workload, args.server.block);
 
     let progress = progress::bar("replaying", workload.accesses.len() as u64);
     let start = Instant::now();
-    server.run(args.threads, &progress);
+    server.run(args.server.threads, &progress);
     let ended = match args.keep {
         true => cache.flush(),
         false => cache.settle(Deadline::NEVER),
@@ -97,31 +78,31 @@ pub fn run(args: &Args) -> Result<Outcome, Failure> {
         recovered_blocks: stats.recovered_blocks,
         evicted_blocks: stats.evicted_blocks,
         seconds,
-        block_bytes: args.block,
-        threads: args.threads,
+        block_bytes: args.server.block,
+        threads: args.server.threads,
         tiers: stats.tiers,
     };
     let stopped = server.error.get().or(ended.as_ref().err());
-    let problem = stopped
-        .map(ToString::to_string)
-        .or_else(|| report.problem());
+    let failures = report.tiers.iter().map(|it| (&*it.name, it.failed_copies));
+    let problem =
+        (stopped.map(ToString::to_string)).or_else(|| problem(report.corrupt_blocks, failures));
     Ok(Outcome::new(&report, report.tables())?.with_problem(problem))
 }
 
 fn build(args: &Args, workload: &Workload) -> Result<PrefixCache, Failure> {
-    let store = args.dir.as_deref().filter(|_| args.keep);
+    let store = args.server.dir.as_deref().filter(|_| args.keep);
     if let Some(folder) = store {
         let failed = |cause| Failure::input(format!("cannot make {}: {cause}", folder.display()));
         std::fs::create_dir_all(folder).map_err(failed)?;
     }
     let mut tiers = setup::open(
-        &args.tiers,
-        args.dir.as_deref(),
-        args.block,
+        &args.server.tiers,
+        args.server.dir.as_deref(),
+        args.server.block,
         workload.blocks,
     )?
     .tiers;
-    let mut builder = PrefixCache::builder(1, args.block).policy(match args.policy {
+    let mut builder = PrefixCache::builder(1, args.server.block).policy(match args.policy {
         Policy::Default => CachePolicy::Adaptive,
         Policy::Lru => CachePolicy::Lru,
     });
@@ -135,9 +116,9 @@ fn build(args: &Args, workload: &Workload) -> Result<PrefixCache, Failure> {
     }
     // A tier is allocated whole, so it gets no more room than this run could ever use.
     let longest = workload.requests().map(<[u32]>::len).max().unwrap_or(0);
-    let most = (2 * workload.blocks + longest * args.threads)
+    let most = (2 * workload.blocks + longest * args.server.threads)
         .max(1)
-        .saturating_mul(args.block);
+        .saturating_mul(args.server.block);
     for (_, backend, bytes) in tiers {
         builder = builder.tier(backend, bytes.min(most));
     }

@@ -21,16 +21,6 @@ pub(super) struct Report {
 }
 
 impl Report {
-    /// What makes the exit status 1 although the run reached its end.
-    pub(super) fn problem(&self) -> Option<String> {
-        if self.corrupt_blocks > 0 {
-            return Some(format!("{} blocks were corrupt", self.corrupt_blocks));
-        }
-        let tier = self.tiers.iter().find(|tier| tier.failed_copies > 0)?;
-        let (count, name) = (tier.failed_copies, &tier.name);
-        Some(format!("{count} copies to the tier {name} failed"))
-    }
-
     pub(super) fn tables(&self) -> Vec<Table> {
         let percent = 100.0 * self.hits as f64 / self.accesses.max(1) as f64;
         let mut summary = Table::default();

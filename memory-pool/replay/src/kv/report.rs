@@ -39,17 +39,20 @@ impl From<IoMode> for DiskReport {
     }
 }
 
-impl Report {
-    /// What makes the exit status 1 although the run reached its end.
-    pub(super) fn problem(&self) -> Option<String> {
-        if self.corrupt_blocks > 0 {
-            return Some(format!("{} blocks were corrupt", self.corrupt_blocks));
-        }
-        let tier = self.tiers.iter().find(|tier| tier.failed_copies > 0)?;
-        let (count, name) = (tier.failed_copies, &tier.name);
-        Some(format!("{count} copies to the tier {name} failed"))
+/// What makes the exit status 1 although the run reached its end, given each tier's name and failed
+/// copies.
+pub(crate) fn problem<'a>(
+    corrupt_blocks: u64,
+    mut failed_copies: impl Iterator<Item = (&'a str, u64)>,
+) -> Option<String> {
+    if corrupt_blocks > 0 {
+        return Some(format!("{corrupt_blocks} blocks were corrupt"));
     }
+    let (name, count) = failed_copies.find(|&(_, count)| count > 0)?;
+    Some(format!("{count} copies to the tier {name} failed"))
+}
 
+impl Report {
     pub(super) fn tables(&self) -> Vec<Table> {
         let percent = 100.0 * self.hits as f64 / self.accesses.max(1) as f64;
         let mut summary = Table::default();
