@@ -30,7 +30,7 @@ pub use mem_type::{Allocator, CacheSpillType, DerefMem, DerefMemType, Mem, MemTy
 pub use memory_core_handles::prelude;
 #[doc(inline)]
 pub use memory_pool_alloc::{
-    ArenaAllocator, ArenaBuffer, CaptureScope, Growth, Pool, PoolBuilder, PoolStats,
+    ArenaAllocator, ArenaBuffer, CaptureScope, Growth, Pool, PoolBuilder, PoolStats, SleepingPool,
 };
 #[doc(inline)]
 pub use memory_pool_blocks::{

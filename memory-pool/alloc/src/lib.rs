@@ -16,4 +16,4 @@ mod pool;
 pub use arena::{ArenaAllocator, ArenaBuffer};
 pub use memory_core_handles::internal::ordering::CaptureScope;
 pub use memory_core_handles::prelude;
-pub use pool::{Growth, Pool, PoolBuilder, PoolStats};
+pub use pool::{Growth, Pool, PoolBuilder, PoolStats, SleepingPool};

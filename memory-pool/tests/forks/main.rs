@@ -38,6 +38,7 @@ const ENTRIES: &[Entry] = &[
     ("NixlBackend, NixlRegistered", memory::registered),
     ("DlpackTensor, ForeignMemory", memory::dlpack),
     ("Pool", pools::pool),
+    ("SleepingPool", pools::sleeping_pool),
     ("an awaited allocation", pools::futures),
     ("ArenaAllocator, ArenaBuffer", pools::arena),
     ("TensorBlockPool and its blocks", pools::block_pool),

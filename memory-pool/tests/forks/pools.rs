@@ -60,6 +60,21 @@ pub(crate) fn pool() -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn sleeping_pool() -> Result<()> {
+    let pool = Memory::new(Pool::new(host())?);
+    let asleep = pool.sleep(vec![marked(pool.alloc(MIB)?)?], Some(&host()))?;
+    let work = || pool.alloc(1).map(drop).or(Ok(()));
+    let asleep = fork_during(work, asleep, |asleep| {
+        assert_refused(asleep.wake(Deadline::NOW));
+        assert_refused(pool.sleep(Vec::new(), None));
+        Ok(())
+    });
+    asleep
+        .wake(Deadline::NOW)?
+        .iter()
+        .try_for_each(assert_intact)
+}
+
 pub(crate) fn futures() -> Result<()> {
     let new_pool = || Pool::builder(host()).limit(MIB).build().map(Memory::new);
     let work = || {

@@ -14,6 +14,7 @@ mod limits;
 mod model;
 mod panics;
 mod resizing;
+mod sleep;
 mod streams;
 mod threads;
 mod waste;

@@ -1,6 +1,7 @@
 //! The unique handle to allocated memory.
 #![allow(unsafe_code)]
 
+pub(crate) mod owners;
 mod resize;
 
 use std::any::Any;

@@ -193,6 +193,16 @@ impl Placement {
         .flat_map(|class| self.list_from(index.head(class)))
     }
 
+    /// The taken nodes, in no order. It looks at every node.
+    pub(crate) fn taken_ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut is_spare = vec![false; self.nodes.len()];
+        is_spare[NONE as usize] = true;
+        (self.list_from(self.spare)).for_each(|id| is_spare[id as usize] = true);
+        (0..self.nodes.len() as NodeId)
+            .filter(move |&id| !is_spare[id as usize] && self.node(id).bin == TAKEN)
+            .map(|id| self.range(id))
+    }
+
     fn list_from(&self, head: NodeId) -> impl Iterator<Item = NodeId> {
         iter::successors(Some(head), |&id| {
             Some(self.node(id).older).filter(|&id| id != NONE)

@@ -16,7 +16,7 @@ use super::heap::{Heap, LINE};
 use super::request::Miss;
 use super::size_classes::Class;
 use super::slow_path::SlowPath;
-use super::state::State;
+use super::state::{Phase, State};
 use super::taken_node::TakenNode;
 use super::thread_exit::{self, ExitHook};
 use crate::placement::NodeId;
@@ -154,6 +154,7 @@ impl Engine {
     ) -> Option<TakenNode> {
         self.heap.waiters.is_empty().then_some(())?;
         let mut state = self.heap.state.lock();
+        (state.phase == Phase::Awake).then_some(())?;
         let piece = take(&mut state)?;
         state.counts.hits += 1;
         Some(piece)
@@ -297,7 +298,7 @@ impl CaptureHost for Engine {
     }
 
     fn is_busy(state: &State) -> bool {
-        state.releasing + state.moving != 0
+        state.releasing + state.moving != 0 || state.phase == Phase::Changing
     }
 
     fn after_scope(&self) {

@@ -42,6 +42,7 @@ impl Grower<'_> {
     pub(super) fn attempt(&self) -> Result<Attempt> {
         loop {
             let mut state = self.heap.state.lock();
+            state.check_awake()?;
             if let Some(piece) = self.miss.search(&mut state, self.effort.tries()) {
                 return Ok(Attempt::Got(piece));
             }

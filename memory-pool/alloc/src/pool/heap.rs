@@ -15,7 +15,7 @@ use memory_core_handles::{Backend, Deadline, VirtualMemory};
 use super::addresses::release_empty_ranges;
 use super::caches::Caches;
 use super::request::USUAL_TRIES;
-use super::state::State;
+use super::state::{Phase, State};
 use super::stats::PoolStats;
 use super::supply::Supply;
 use super::thread_exit::may_trace;
@@ -55,10 +55,10 @@ impl Heap {
         let held = state.pending.held_bytes() + in_captures;
         let live_bytes = state.used.saturating_sub(cached) + held;
         PoolStats {
-            reserved_bytes: state.reserved,
+            reserved_bytes: state.committed(),
             peak_reserved_bytes: state.published.peak(),
             live_bytes,
-            idle_bytes: state.reserved - live_bytes,
+            idle_bytes: state.committed().saturating_sub(live_bytes),
         }
     }
 
@@ -113,12 +113,21 @@ impl Heap {
         bytes: usize,
         scan: &Scan,
     ) -> usize {
-        if state.pending.is_capturing() {
+        if state.pending.is_capturing() || state.phase == Phase::Changing {
             return 0;
         }
         let mut victims = self.supply.find_victims(&state.placement, bytes, scan);
         let bytes = victims.bytes;
         if bytes == 0 {
+            return 0;
+        }
+        if state.phase == Phase::Asleep {
+            // The pages have gone already, and now the pool will wake without them.
+            victims.claim(&mut state.placement);
+            for &(node, _) in &victims.pieces {
+                state.placement.free(node, HOLES);
+            }
+            state.reserved -= bytes;
             return 0;
         }
         state.releasing += bytes;
@@ -190,7 +199,7 @@ impl Heap {
         bytes
     }
 
-    /// The addresses that have memory behind them, in order.
+    /// The addresses that have memory behind them, or will when the pool wakes, in order.
     pub(super) fn committed_ranges(&self) -> Vec<Range<usize>> {
         let page = self.paging().map_or(1, |(_, page)| page);
         let state = self.state.lock();

@@ -7,10 +7,12 @@ mod caches;
 mod engine;
 mod growth;
 mod heap;
+mod offload;
 mod paging;
 mod request;
 mod resize;
 mod size_classes;
+mod sleep;
 mod slow_path;
 mod state;
 mod stats;
@@ -21,19 +23,22 @@ mod victims;
 mod waste;
 
 use std::any::{Any, TypeId};
-use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
+use std::{fmt, ptr};
 
-use memory_core_handles::internal::{HeedsMayBlock, Reserved, offer};
+use memory_core_handles::internal::{
+    HeedsMayBlock, Reserved, find_layer, offer, owned_allocations,
+};
 use memory_core_handles::{
-    Allocation, Backend, BackendInfo, Measure, Metric, Reclaim, Registration, Request, Result,
-    Stream, StreamOrder, Transfer, VirtualMemory, delegate,
+    Allocation, Backend, BackendInfo, Block, Error, Failed, Measure, Memory, Metric, Reclaim,
+    Registration, Request, Result, Stream, StreamOrder, Transfer, VirtualMemory, delegate,
 };
 
 pub use builder::{Growth, PoolBuilder};
 use engine::Engine;
 use heap::Heap;
+pub use sleep::SleepingPool;
 pub use stats::PoolStats;
 
 use memory_core_handles::internal::ordering::CaptureScope;
@@ -77,6 +82,7 @@ impl Pool {
     pub fn ranges(&self) -> Vec<Range<usize>> {
         self.engine
             .own_heap()
+            .filter(|heap| !heap.state.lock().has_no_pages)
             .map(Heap::committed_ranges)
             .unwrap_or_default()
     }
@@ -89,6 +95,77 @@ impl Pool {
     /// stay held until the scope is dropped, as do other blocks that are freed after use there.
     pub fn begin_capture(&self, stream: &Stream) -> CaptureScope {
         CaptureScope::begin(self.engine.clone(), stream)
+    }
+
+    /// Gives all of the pool's memory back to the upstream but keeps its addresses, until
+    /// [`SleepingPool::wake`]. The contents are first copied to `offload`, or with `None` they are
+    /// discarded. Requests fail with `Unavailable` meanwhile.
+    ///
+    /// `blocks` must be every live block of the pool, with all the pieces of those that were split,
+    /// so that nothing can touch the memory. It waits up to 30 s for the streams that use freed
+    /// blocks, and as long again for the rest. The pool must grow by [pages](Growth::Pages). On
+    /// failure it is awake, and the error has the blocks, unchanged.
+    ///
+    /// ```
+    /// use memory_host::HostBackend;
+    /// use memory_pool::{Pool, prelude::*};
+    ///
+    /// let pool = Memory::new(Pool::new(HostBackend::new())?);
+    /// let block = pool.alloc(1 << 20)?;
+    /// let addr = block.addr();
+    ///
+    /// let asleep = pool.sleep(vec![block], None)?;
+    /// assert_eq!(pool.stats().reserved_bytes, 0);
+    /// assert_eq!(asleep.wake(Deadline::NOW)?[0].addr(), addr);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn sleep(
+        &self,
+        blocks: Vec<Block>,
+        offload: Option<&Memory>,
+    ) -> Result<SleepingPool, Failed<Vec<Block>>> {
+        let sleep = || {
+            self.engine.fork.check("sleep")?;
+            let owned = owned_allocations(&blocks, "sleep")?;
+            for allocation in &owned {
+                self.check_own(allocation.backend, allocation.range.start)?;
+            }
+            // SAFETY: they come from this pool, and the result keeps their only owners.
+            unsafe { SleepingPool::new(&self.engine, Some(&owned), offload) }
+        };
+        match sleep() {
+            Ok(asleep) => Ok(asleep.holding(blocks)),
+            Err(error) => Err(Failed::new(error, Some(blocks))),
+        }
+    }
+
+    /// Like [`sleep`](Self::sleep), for live blocks that something else holds, such as a framework
+    /// that has their addresses. They stay where they are, and may be freed while the pool sleeps.
+    ///
+    /// # Safety
+    ///
+    /// - All work on the live blocks has ended, that on streams too, and no peer has them
+    ///   registered. With `offload`, their bytes are initialised.
+    /// - From this call until it fails or [`SleepingPool::wake`] succeeds, nothing reads or writes
+    ///   the pool's memory: no slice of it exists, no copy or kernel uses it, and no graph that
+    ///   uses it is launched. That includes a pool, block pool, cache or tiers built on this one.
+    pub unsafe fn sleep_unchecked(&self, offload: Option<&Memory>) -> Result<SleepingPool> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { SleepingPool::new(&self.engine, None, offload) }
+    }
+
+    /// Fails unless `backend` hands out this pool's blocks as they are, and shows them to no peer.
+    fn check_own(&self, backend: &dyn Backend, addr: usize) -> Result<()> {
+        let nearest_pool = find_layer::<Reserved>(backend);
+        let fault = if !nearest_pool.is_some_and(|it| ptr::eq(it, &self.reserved)) {
+            "is not from this pool"
+        } else if backend.registration().is_some() {
+            "is registered for peers"
+        } else {
+            return Ok(());
+        };
+        let detail = format!("the block at {addr:#x} {fault}");
+        Err(Error::invalid("sleep", detail))
     }
 }
 

@@ -34,6 +34,7 @@ pub(super) fn in_place(
     if token > CACHEABLE || state.pending.is_capturing() || state.placement.is_full() {
         return None;
     }
+    state.check_awake().ok()?;
     let old_size = state.size_of(node);
     if size < old_size {
         let tail = state.placement.split(node, size);

@@ -55,6 +55,7 @@ impl SlowPath<'_> {
     fn search(&self, miss: &mut Miss<'_>) -> Result<Option<TakenNode>> {
         let stream = miss.request.stream();
         let mut state = lock_for(&self.heap.state, stream.map_or(&[], slice::from_ref));
+        state.check_awake()?;
         miss.set = stream.and_then(|stream| Some(state.pending.member(stream)?.set));
         if state.placement.is_full() {
             drop(state);
@@ -81,7 +82,11 @@ impl SlowPath<'_> {
     /// Does all that it can for a request, short of waiting for other owners.
     fn attempt(&self, miss: &mut Miss<'_>, has_searched: bool) -> Result<TakenNode> {
         let fits = self.check_size(miss.size.max(miss.request.size()), &miss.request);
-        let idle = self.heap.state.lock().idle();
+        let idle = {
+            let state = self.heap.state.lock();
+            state.check_awake()?;
+            state.idle()
+        };
         let is_admitted =
             fits.is_ok() && (self.heap.waiters).admits(LINE, miss.size as u64, idle as u64);
         if is_admitted

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::slice;
 
 use memory_core_handles::internal::Reserved;
-use memory_core_handles::{Allocation, Granted, Stream};
+use memory_core_handles::{Allocation, Error, ErrorKind, Granted, Result, Stream};
 
 use super::size_classes::{Cache, Class, SizeClassLists};
 use super::stats::Counts;
@@ -12,8 +12,21 @@ use super::taken_node::TakenNode;
 use crate::placement::{IDLE, NodeId, Placement, bin_of};
 use memory_core_handles::internal::ordering::{FreeLists, InFlight, ListId, PendingFrees, Stamp};
 
+/// Whether the pool sleeps.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    Awake,
+    /// One thread is putting it to sleep or waking it. No other may take or give back memory.
+    Changing,
+    /// The tables are as if it were awake, but no page is committed and nothing is handed out.
+    Asleep,
+}
+
 pub(super) struct State {
     pub(super) placement: Placement,
+    pub(super) phase: Phase,
+    /// Whether the upstream has been given the pages that `reserved` counts, for a sleep.
+    pub(super) has_no_pages: bool,
     /// Bytes in blocks that are live or in a thread's cache.
     pub(super) used: usize,
     /// The most that the program has needed at once since the last trim.
@@ -49,6 +62,8 @@ impl State {
     pub(super) fn new(published: Reserved) -> Self {
         Self {
             placement: Placement::new(),
+            phase: Phase::Awake,
+            has_no_pages: false,
             used: 0,
             peak_needed: 0,
             reserved: 0,
@@ -216,6 +231,35 @@ impl State {
         self.published.set(self.reserved);
         self.counts.released_bytes += size as u64;
         self.changes += 1;
+    }
+
+    /// Ends a change of phase, and counts the pages that have come or gone with it.
+    pub(super) fn enter(&mut self, phase: Phase) {
+        let had_pages = !self.has_no_pages;
+        (self.phase, self.has_no_pages) = (phase, phase != Phase::Awake);
+        match (had_pages, !self.has_no_pages) {
+            (true, false) => self.counts.released_bytes += self.reserved as u64,
+            (false, true) => self.counts.grown_bytes += self.reserved as u64,
+            _ => return,
+        }
+        self.published.set(self.committed());
+    }
+
+    /// The bytes that the pool really holds.
+    pub(super) fn committed(&self) -> usize {
+        if self.has_no_pages { 0 } else { self.reserved }
+    }
+
+    /// Fails a request that finds the pool asleep.
+    pub(super) fn check_awake(&self) -> Result<()> {
+        match self.phase {
+            Phase::Awake => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::Unavailable,
+                "allocate",
+                "the pool is asleep",
+            )),
+        }
     }
 
     /// Rises whenever one thread's slow work may have made room for another.

@@ -7,7 +7,7 @@ use memory_core_handles::internal::wait::WaitStats;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// Bytes held from the upstream: the live ones and the idle ones.
+    /// Bytes held from the upstream: the live ones and the idle ones, or none while it sleeps.
     pub reserved_bytes: usize,
     /// The most bytes ever held from the upstream.
     pub peak_reserved_bytes: usize,

@@ -41,6 +41,11 @@ impl<B: Copy> PendingFrees<B> {
         self.captures.held_bytes
     }
 
+    /// The streams that had used the blocks which sets hold, when those were freed.
+    pub fn held_streams(&self) -> impl Iterator<Item = &Stream> {
+        self.captures.held.iter().flat_map(|held| &held.streams)
+    }
+
     pub fn capture_lists(&self) -> impl Iterator<Item = ListId> {
         self.captures.running.iter().filter_map(|it| it.member.list)
     }

@@ -34,6 +34,7 @@ mod rig;
 mod runner;
 mod sharing;
 mod simulator;
+mod sleep;
 mod staging;
 mod streams;
 
@@ -85,6 +86,7 @@ fn cases() -> impl Iterator<Item = (String, Vendor, Case)> {
         ("runner", runner::cases()),
         ("sharing", sharing::cases()),
         ("simulator", simulator::cases()),
+        ("sleep", sleep::cases()),
         ("staging", staging::cases()),
         ("streams", streams::cases()),
     ];
