@@ -7,6 +7,7 @@ mod fetch;
 mod fuzz;
 mod install_c;
 mod packages;
+mod python;
 mod shell;
 mod sim;
 mod test;
@@ -18,6 +19,7 @@ mod test_gpu;
 mod test_install;
 mod test_nixl;
 mod test_numa;
+mod test_python;
 mod test_release;
 
 use std::process::ExitCode;
@@ -48,6 +50,8 @@ enum Task {
     TestDlpack,
     /// Build C and C++ programs on the installed library, and run them under AddressSanitizer
     TestC(test_c::Args),
+    /// Build the Python package in an environment of its own, check it and run its tests
+    TestPython,
     /// Run a DataFusion sort under a budget that it shares with a cache
     TestDatafusion,
     /// Install the C library, its header and its pkg-config file
@@ -74,6 +78,7 @@ fn main() -> ExitCode {
         Task::TestNixl => test_nixl::run(),
         Task::TestDlpack => test_dlpack::run(),
         Task::TestC(args) => test_c::run(&args),
+        Task::TestPython => test_python::run(),
         Task::TestDatafusion => test_datafusion::run(),
         Task::InstallC(args) => install_c::run(&args),
         Task::TestInstall => test_install::run(),
