@@ -21,6 +21,7 @@ mod test_nixl;
 mod test_numa;
 mod test_python;
 mod test_release;
+mod test_torch;
 
 use std::process::ExitCode;
 
@@ -54,6 +55,8 @@ enum Task {
     TestPython,
     /// Run a DataFusion sort under a budget that it shares with a cache
     TestDatafusion,
+    /// Run real PyTorch on our allocator, on real GPUs if there are any and otherwise on the simulated driver
+    TestTorch,
     /// Install the C library, its header and its pkg-config file
     InstallC(install_c::Args),
     /// Use the crates from outside the checkout
@@ -80,6 +83,7 @@ fn main() -> ExitCode {
         Task::TestC(args) => test_c::run(&args),
         Task::TestPython => test_python::run(),
         Task::TestDatafusion => test_datafusion::run(),
+        Task::TestTorch => test_torch::run(),
         Task::InstallC(args) => install_c::run(&args),
         Task::TestInstall => test_install::run(),
         Task::TestRelease(args) => test_release::run(&args),
