@@ -5,10 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use memory_core::conformance::{Faults, Faulty};
-use memory_core::{Access, Allocation, BackendInfo};
+use memory_core::{Access, Allocation, BackendInfo, Granted, VirtualMemory};
 use memory_host::HostBackend;
 use memory_pool::prelude::*;
-use memory_pool::{AddressAllocator, Pool};
+use memory_pool::{AddressAllocator, Growth, Pool};
 
 use crate::MIB;
 use crate::device::{Device, stream};
@@ -61,6 +61,55 @@ unsafe impl Backend for PanicsOnce {
         // SAFETY: the caller's duties are the same.
         unsafe { self.0.release(allocation, streams) }
     }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        Some(self)
+    }
+}
+
+// SAFETY: it passes each call on.
+unsafe impl VirtualMemory for PanicsOnce {
+    fn page_size(&self) -> usize {
+        self.0.page_size()
+    }
+
+    unsafe fn reserve(&self, request: &Request<'_>) -> Result<Allocation, Error> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.0.reserve(request) }
+    }
+
+    unsafe fn commit(&self, addr: usize, request: &Request<'_>) -> Result<Granted, Error> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.0.commit(addr, request) }
+    }
+
+    unsafe fn decommit(&self, addr: usize, size: usize) {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.0.decommit(addr, size) };
+        assert!(self.1.swap(true, SeqCst), "the upstream's bug");
+    }
+
+    unsafe fn unreserve(&self, reservation: Allocation) {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.0.unreserve(reservation) }
+    }
+}
+
+#[test]
+fn pages_on_which_the_upstream_panicked_are_never_given_back_again() {
+    for panics_in_a_trim in [true, false] {
+        let faults = Faults::new();
+        let upstream = PanicsOnce(Faulty::new(HostBackend::new(), &faults), false.into());
+        let pool = Memory::new(Pool::builder(upstream).step(MIB).build().unwrap());
+        let mut blocks = vec![pool.alloc(MIB).unwrap()];
+        if panics_in_a_trim {
+            blocks.clear();
+        }
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.sleep(blocks, None))).is_err());
+        assert!(pool.sleep(Vec::new(), None).is_err());
+        drop(pool);
+        assert_eq!(faults.held_bytes(), 0);
+    }
 }
 
 #[test]
@@ -68,7 +117,7 @@ fn an_upstream_that_panics_on_one_chunk_gets_the_others_and_the_limit_stays_whol
     let faults = Faults::new();
     let upstream = PanicsOnce(Faulty::new(HostBackend::new(), &faults), false.into());
     let pool = Pool::builder(upstream).limit(4 * MIB).step(MIB);
-    let pool = Memory::new(pool.build().unwrap());
+    let pool = Memory::new(pool.growth(Growth::Chunks).build().unwrap());
     drop([(); 4].map(|()| pool.alloc(MIB).unwrap()));
     assert!(catch_unwind(AssertUnwindSafe(|| pool.trim())).is_err());
     assert_eq!((pool.stats().reserved_bytes, faults.held_bytes()), (0, MIB));

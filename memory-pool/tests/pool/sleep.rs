@@ -233,6 +233,13 @@ fn chunks_a_running_capture_and_a_second_sleep_are_refused() -> Result<()> {
     let asleep = sleep()?;
     refused(sleep(), ErrorKind::InvalidInput, "already");
     assert_asleep(&pool);
+    let mut scope = pool.begin_capture(&stream().0);
+    let asleep = refused(
+        asleep.wake(Deadline::NOW),
+        ErrorKind::InvalidInput,
+        "captured",
+    );
+    scope.end_capture();
     asleep.wake(Deadline::NOW)?;
     pool.alloc(100).map(drop)
 }

@@ -18,6 +18,9 @@ use super::heap::{Heap, LINE};
 use super::offload::Offload;
 use super::state::Phase;
 
+/// Giving pages back could break the capture.
+const CAPTURING: &str = "a graph is being captured";
+
 /// A [`Pool`](super::Pool) that has no memory behind its addresses, with its blocks and whatever
 /// was offloaded. It comes from [`Pool::sleep`](super::Pool::sleep).
 ///
@@ -54,6 +57,10 @@ impl SleepingPool {
         wait_for_streams(heap, streams, deadline)?;
 
         let ranges = heap.committed_ranges();
+        if total(&ranges) != heap.state.lock().reserved {
+            let detail = "the upstream panicked while it took pages back, and may still have them";
+            return Err(Error::new(ErrorKind::Unavailable, "sleep", detail));
+        }
         // SAFETY: the pool neither hands out nor gives back memory in this phase. The work on freed
         // blocks has ended, as has that on the live ones, for which the caller vouches.
         let saved = offload.map(|to| unsafe { Offload::save(&*heap.upstream, &ranges, to) });
@@ -99,17 +106,21 @@ impl SleepingPool {
         // What has been freed meanwhile needs no pages.
         heap.reclaim(usize::MAX, Deadline::NOW);
         let mut change = PhaseChange::from_asleep(heap);
+        if heap.state.lock().pending.is_capturing() {
+            return Err(Error::invalid("wake", CAPTURING));
+        }
         let ranges = heap.committed_ranges();
         let mut committed = Committed(paging, &[]);
         for (at, range) in ranges.iter().enumerate() {
             let request = (Request::new(range.len()).with_step(page)).with_deadline(deadline);
             // SAFETY: these are whole steps of one reservation, which were decommitted for the
             // sleep. The pool commits nothing else in this phase.
-            let _granted = unsafe { paging.commit(range.start, &request) }.map_err(|error| {
-                let needed = ByteSize(ranges.iter().map(Range::len).sum());
+            let granted = unsafe { paging.commit(range.start, &request) }.map_err(|error| {
+                let needed = ByteSize(total(&ranges));
                 error.with_context(format_args!("the pool needs {needed} to wake"))
             })?;
             committed.1 = &ranges[..=at];
+            heap.state.lock().note_granted(granted);
         }
         // SAFETY: the pages are committed, and nothing uses the pool's memory until it has woken.
         unsafe { self.offload.restore(&*heap.upstream, &ranges) }?;
@@ -140,6 +151,10 @@ impl fmt::Debug for SleepingPool {
     }
 }
 
+fn total(ranges: &[Range<usize>]) -> usize {
+    ranges.iter().map(Range::len).sum()
+}
+
 /// The pool's heap, its upstream's virtual memory and the size of its pages.
 fn pages_of<'a>(
     engine: &'a Engine,
@@ -166,7 +181,7 @@ impl<'a> PhaseChange<'a> {
         heap.caches.suspend(&heap.state);
         let mut state = heap.state.lock();
         let obstacle = match state.phase {
-            Phase::Awake if state.pending.is_capturing() => "a graph is being captured",
+            Phase::Awake if state.pending.is_capturing() => CAPTURING,
             Phase::Awake => {
                 state.phase = Phase::Changing;
                 drop(state);

@@ -212,13 +212,18 @@ impl State {
         self.with_spare -= usize::from(!exact_size);
     }
 
-    /// Counts `size` bytes that the upstream has given.
-    pub(super) fn note_reserved(&mut self, size: usize, granted: Granted) {
+    /// Notes the properties of memory that the upstream has given.
+    pub(super) fn note_granted(&mut self, granted: Granted) {
         self.granted = if self.reserved == 0 {
             granted
         } else {
             self.granted.intersect(granted)
         };
+    }
+
+    /// Counts `size` bytes that the upstream has given.
+    pub(super) fn note_reserved(&mut self, size: usize, granted: Granted) {
+        self.note_granted(granted);
         self.reserved += size;
         self.published.set(self.reserved);
         self.counts.grown_bytes += size as u64;
