@@ -6,6 +6,8 @@ use crate::sys::Alignment;
 
 /// Larger operations are no faster, and leave a single big copy with too few in flight.
 pub(crate) const MAX_OPERATION_BYTES: usize = 1 << 20;
+/// Below this, copying through a bounce buffer costs less than a further operation.
+const LEAST_TO_SPLIT: usize = 128 << 10;
 /// A quarter of `IOV_MAX`, and enough to fill an operation with 4 KiB blocks.
 const MAX_SEGMENTS: usize = 256;
 
@@ -120,13 +122,19 @@ impl Geometry {
     }
 
     fn first_piece(&self, extent: Extent) -> Extent {
+        let Alignment { memory, sector } = self.alignment;
         let mut len = extent.len;
         if len > MAX_OPERATION_BYTES {
             // Cut at a sector, so that only the two ends of a long move can be partial.
-            len = MAX_OPERATION_BYTES - extent.offset % self.alignment.sector;
+            len = MAX_OPERATION_BYTES - extent.offset % sector;
         }
         if extent.offset < self.tail {
             len = len.min(self.tail - extent.offset);
+        }
+        // If the whole sectors can move in place, the partial ones at the ends go by themselves.
+        let head = extent.offset.wrapping_neg() % sector;
+        if len >= LEAST_TO_SPLIT.max(sector) && (extent.memory + head).is_multiple_of(memory) {
+            len = if head > 0 { head } else { len - len % sector };
         }
         Extent { len, ..extent }
     }
@@ -176,11 +184,20 @@ mod tests {
     #[test]
     fn only_the_ends_of_a_long_unaligned_move_are_bounced() {
         let expected = [
-            (Route::Bounced, 100, MIB - 100),
-            (Route::Aligned, MIB, MIB),
+            (Route::Bounced, 100, 4096 - 100),
+            (Route::Aligned, 4096, MIB),
+            (Route::Aligned, MIB + 4096, MIB - 4096),
             (Route::Bounced, 2 * MIB, 100),
         ];
         assert_eq!(plan(usize::MAX, &[(100, 100, 2 * MIB)]), expected);
+    }
+
+    #[test]
+    fn a_short_move_and_one_out_of_step_with_its_memory_are_bounced_whole() {
+        for (memory, len) in [(100, 20_000), (101, MIB / 2)] {
+            let expected = [(Route::Bounced, 100, len)];
+            assert_eq!(plan(usize::MAX, &[(memory, 100, len)]), expected);
+        }
     }
 
     #[test]

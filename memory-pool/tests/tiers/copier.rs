@@ -47,7 +47,7 @@ fn every_pair_of_memories_copies_at_any_size() {
 }
 
 #[test]
-fn g2_a_staging_half_is_not_refilled_while_a_copy_still_reads_it() {
+fn g2_a_staging_slot_is_not_refilled_while_a_copy_still_reads_it() {
     let controls = Arc::<Controls>::default();
     let [from, to] = [(); 2].map(|()| Memory::new(Device::with_controls(&controls)));
     let (src, mut dst) = (seeded(&from, 1, 200 * KIB), to.alloc(200 * KIB).unwrap());
@@ -65,7 +65,34 @@ fn g2_a_staging_half_is_not_refilled_while_a_copy_still_reads_it() {
 }
 
 #[test]
-fn small_pairs_share_a_half_and_direct_ones_need_none() {
+fn parts_of_files_copy_at_any_offset_through_staging_of_any_size() {
+    let (files, device) = ([(); 2].map(|()| Memory::new(disk())), Device::new());
+    let device = Memory::new(device);
+    let cases = [(0, 1), (1, 4095), (4095, 2), (8, 300_001), (513, 3_200_000)];
+    for capacity in [8 * KIB, 300 * KIB, 5000 * KIB] {
+        let copier = Copier::with_capacity(HostBackend::new(), capacity).unwrap();
+        let few_rounds = cases.into_iter().filter(|(_, size)| size / capacity < 50);
+        for (seed, (offset, size)) in few_rounds.enumerate() {
+            let [mut first, mut second] = [0, 1].map(|at| seeded(&files[at], 9, size + 9000));
+            let mut first = first.part_mut(offset, size).unwrap();
+            copier
+                .copy(&seeded(&device, seed, size), &mut first)
+                .unwrap();
+            let mut middle = second.part_mut(offset + 77, size).unwrap();
+            copier.copy(&first, &mut middle).unwrap();
+            let mut back = device.alloc(size).unwrap();
+            copier.copy(&middle, &mut back).unwrap();
+            assert_holds(&back, seed);
+
+            let around = bytes(9, size + 9000);
+            middle.write_at(0, &around[offset + 77..][..size]).unwrap();
+            assert_holds(&second, 9);
+        }
+    }
+}
+
+#[test]
+fn small_pairs_share_a_slot_and_direct_ones_need_none() {
     let (from, to) = (Memory::new(disk()), Memory::new(Device::new()));
     let host = Memory::new(HostBackend::new());
     let pair = |seed| {

@@ -15,7 +15,7 @@ pub use staging::Staging;
 /// Copies between any two regions: GPU and disk, two vendors' GPUs, two files.
 ///
 /// Pairs that have a direct route take it. The rest go through staging memory that is set aside
-/// when the copier is made, in two halves, so that one is filled while the other is drained.
+/// when the copier is made, in slots, so that some are filled while others are drained.
 /// Threads that share a copier take turns at its staging memory.
 ///
 /// ```
@@ -62,7 +62,7 @@ impl Copier {
         self.copy_batch(&mut [(src, dst)])
     }
 
-    /// Copies the first region of each pair to the second. Small pairs share a half of the staging
+    /// Copies the first region of each pair to the second. Small pairs share a slot of the staging
     /// memory, so they reach the devices in batches. If any sizes differ, nothing is copied.
     pub fn copy_batch<S: Region, D: RegionMut>(&self, pairs: &mut [(S, D)]) -> Result<()> {
         self.process.check("copy")?;
@@ -97,7 +97,7 @@ impl Copier {
             return Ok(());
         }
         // SAFETY: the caller's duties are the same.
-        unsafe { pipeline::run(moves, self.staging.borrow().halves(), inspect) }
+        unsafe { pipeline::run(moves, &self.staging.borrow().slots(), inspect) }
     }
 }
 

@@ -1,4 +1,6 @@
-//! The double-buffered loop: one half of the staging memory fills while the other drains.
+//! The copier's loop: some slots of the staging memory fill while the others drain.
+
+use std::collections::VecDeque;
 
 use memory_core_handles::{
     Error, Fence, Move, Region, RegionMut, Result, Span, StorageKind, start_moves,
@@ -13,6 +15,10 @@ pub(super) type Inspect<'a> = &'a mut dyn FnMut(usize, &[u8]);
 pub(super) struct InFlight(pub(super) Fence);
 
 impl InFlight {
+    fn has_stopped(&self) -> bool {
+        self.0.poll().has_stopped()
+    }
+
     pub(super) fn finish(self) -> Result<()> {
         self.0.wait_until_stopped()
     }
@@ -39,41 +45,65 @@ pub(super) fn moves_of<S: Region, D: RegionMut>(pairs: &mut [(S, D)]) -> Result<
     Ok(moves)
 }
 
-/// Does `moves` through `halves`. Nothing is running when it returns.
+/// Does `moves` through `slots`. Nothing is running when it returns.
 ///
 /// # Safety
 ///
-/// The moves come from [`moves_of`], and their pairs stay borrowed during the call. The halves are
+/// The moves come from [`moves_of`], and their pairs stay borrowed during the call. The slots are
 /// disjoint host memory that nothing else uses during the call.
 pub(super) unsafe fn run(
     moves: &[Move<'_>],
-    halves: [Span<'_>; 2],
+    slots: &[Span<'_>],
     inspect: Inspect<'_>,
 ) -> Result<()> {
     let mut cursor = Cursor { index: 0, done: 0 };
-    let mut draining = [None::<InFlight>, None];
-    for half in [0, 1].into_iter().cycle() {
-        let round = cursor.next_round(moves, halves[half])?;
-        if round.indices.is_empty() {
-            break;
+    // Slots are used in turn, so the next is always the one whose round is the oldest.
+    let mut next_slots = slots.iter().cycle();
+    let mut filling: VecDeque<(InFlight, Round<'_>)> = VecDeque::new();
+    let mut draining: VecDeque<InFlight> = VecDeque::new();
+    loop {
+        // Half the slots are filling, and the next fill starts before the last is drained, so a
+        // slow source always has work, even if it ends all of its copies at once.
+        let filled = filling.iter().take_while(|(fill, _)| fill.has_stopped());
+        for _ in filling.len() - filled.count()..slots.len() / 2 {
+            if cursor.index == moves.len() {
+                break;
+            }
+            if filling.len() + draining.len() == slots.len() {
+                let is_due = |drain: &mut InFlight| filling.is_empty() || drain.has_stopped();
+                let Some(drain) = draining.pop_front_if(is_due) else {
+                    break;
+                };
+                drain.finish()?;
+            }
+            let slot = next_slots.next().expect("there is a slot");
+            let round = cursor.next_round(moves, *slot)?;
+            // SAFETY: the sources are borrowed, and the last round in this slot has ended.
+            let fill = InFlight(unsafe { start_moves(&round.fills) });
+            // What the CPU has copied is drained while it is still in the cache.
+            let was_immediate = fill.has_stopped();
+            filling.push_back((fill, round));
+            if was_immediate {
+                break;
+            }
         }
-        // The copy that is still reading this half must end before the half is refilled.
-        draining[half].take().map_or(Ok(()), InFlight::finish)?;
-        // SAFETY: the sources are borrowed, and nothing else uses this half now.
-        unsafe { start_moves(&round.fills) }.wait_until_stopped()?;
+        let Some((fill, round)) = filling.pop_front_if(|(fill, _)| fill.has_stopped()) else {
+            match filling.front() {
+                Some((fill, _)) => fill.0.wait_until_stopped()?,
+                None => return draining.into_iter().try_for_each(InFlight::finish),
+            }
+            continue;
+        };
+        fill.finish()?;
         // SAFETY: the pieces of the destinations are disjoint and borrowed, and the guard ends the
-        // work before this half is written again or the function is left.
-        draining[half] = Some(InFlight(unsafe { start_moves(&round.drains) }));
+        // work before this slot is written again or the function is left.
+        draining.push_back(InFlight(unsafe { start_moves(&round.drains) }));
         for (&index, Move { dst: staged, .. }) in round.indices.iter().zip(&round.fills) {
             // SAFETY: this is initialised host memory, and the work in flight only reads it.
             let bytes = unsafe { std::slice::from_raw_parts(staged.as_ptr(), staged.size()) };
             inspect(index, bytes);
         }
     }
-    draining
-        .into_iter()
-        .flatten()
-        .try_for_each(InFlight::finish)
 }
 
 /// The first byte that is not staged yet.
@@ -82,7 +112,7 @@ struct Cursor {
     done: usize,
 }
 
-/// What one half carries in one round.
+/// What one slot carries in one round.
 #[derive(Default)]
 struct Round<'a> {
     indices: Vec<usize>,
@@ -91,20 +121,24 @@ struct Round<'a> {
 }
 
 impl Cursor {
-    fn next_round<'a>(&mut self, moves: &[Move<'a>], half: Span<'a>) -> Result<Round<'a>> {
+    fn next_round<'a>(&mut self, moves: &[Move<'a>], slot: Span<'a>) -> Result<Round<'a>> {
         let mut round = Round::default();
         let mut filled = 0;
-        while filled < half.size()
+        while filled < slot.size()
             && let Some(Move { src, dst, .. }) = moves.get(self.index)
         {
-            let size = (src.size() - self.done).min(half.size() - filled);
-            let staged = half.narrow(filled, size)?;
+            // Direct I/O needs no bounce buffer if a byte lies in its sector of the staging memory
+            // as it does in its sector of the file. A full slot then ends at a sector of the file.
+            let is_file = |side: &&Span<'_>| matches!(side.kind(), StorageKind::Disk(_));
+            let file = [src, dst].into_iter().find(is_file);
+            let start = filled + file.map_or(0, |file| (file.addr() + self.done) % SECTOR);
+            let size = (src.size() - self.done).min(slot.size() - start);
+            let staged = slot.narrow(start, size)?;
             let (from, to) = (src.narrow(self.done, size)?, dst.narrow(self.done, size)?);
             round.indices.push(self.index);
             round.fills.push(routed(staged, |at| Move::new(from, at)));
             round.drains.push(routed(staged, |at| Move::new(at, to)));
-            // Every piece starts on a sector, so that direct I/O need not bounce it.
-            filled += size.next_multiple_of(SECTOR);
+            filled = (start + size).next_multiple_of(SECTOR);
             self.done += size;
             if self.done == src.size() {
                 (self.index, self.done) = (self.index + 1, 0);

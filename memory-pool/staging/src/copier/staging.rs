@@ -8,10 +8,14 @@ use memory_core_handles::{Access, Backend, Error, Memory, Part, RegionMut, Reque
 /// Satisfies direct I/O on every common disk; one that asks for more bounces the bytes itself.
 pub(super) const SECTOR: usize = 4096;
 
+/// Large enough for a disk or a GPU to copy at full speed. The last slot of a copy drains while
+/// nothing fills, so larger ones would be slower.
+const SLOT: usize = 1 << 20;
+const MOST_SLOTS: usize = 64;
+
 type StagingBuffer = Box<dyn RegionMut>;
 
-/// Staging buffers of two halves each. A borrower waits only for devices, so a buffer is always
-/// returned.
+/// Staging buffers. A borrower waits only for devices, so a buffer is always returned.
 pub struct Staging {
     buffers: Mutex<Vec<StagingBuffer>>,
     returned: Condvar,
@@ -73,12 +77,14 @@ pub(super) struct BorrowedBuffer<'a> {
 }
 
 impl BorrowedBuffer<'_> {
-    /// Two equal, disjoint spans of whole sectors.
-    pub(super) fn halves(&mut self) -> [Span<'_>; 2] {
+    /// Two or more equal, disjoint spans of whole sectors.
+    pub(super) fn slots(&mut self) -> Vec<Span<'_>> {
         let buffer = self.buffer.as_mut().expect("it is held until the drop");
         let buffer = buffer.span_mut();
-        let half = buffer.size() / 2;
-        [0, half].map(|offset| buffer.narrow(offset, half).expect("a half is inside"))
+        let count = (buffer.size() / SLOT).clamp(2, MOST_SLOTS);
+        let size = buffer.size() / count / SECTOR * SECTOR;
+        let slot = |at: usize| buffer.narrow(at * size, size).expect("a slot is inside");
+        (0..count).map(slot).collect()
     }
 }
 
