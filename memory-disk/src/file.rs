@@ -84,26 +84,22 @@ impl DiskFile {
     /// Opens a file that exists, for reading only if it may not be written.
     pub(crate) fn with_any_access(path: &Path) -> Result<Self> {
         use io::ErrorKind::{ExecutableFileBusy, PermissionDenied, ReadOnlyFilesystem};
-        let opened = open::existing(path, true);
-        let refusal = opened.as_ref().err().map(io::Error::kind);
-        let writable = !matches!(
-            refusal,
-            Some(PermissionDenied | ReadOnlyFilesystem | ExecutableFileBusy)
-        );
-        let opened = if writable {
-            opened
-        } else {
-            open::existing(path, false)
-        };
-        let handle = opened.map_err(|cause| io_error("open", path, &cause))?;
-        let file = Self {
-            writable,
-            ..Self::buffered(handle, path)?
-        };
-        if !writable {
-            file.record_fallback(Fallback::NoWriteAccess);
+        match open::existing(path, true) {
+            Ok(handle) => Self::buffered(handle, path),
+            Err(cause) => match cause.kind() {
+                PermissionDenied | ReadOnlyFilesystem | ExecutableFileBusy => Self::read_only(path)
+                    .inspect(|file| file.record_fallback(Fallback::NoWriteAccess)),
+                _ => Err(io_error("open", path, &cause)),
+            },
         }
-        Ok(file)
+    }
+
+    pub(crate) fn read_only(path: &Path) -> Result<Self> {
+        let handle = open::existing(path, false).map_err(|cause| io_error("open", path, &cause))?;
+        Ok(Self {
+            writable: false,
+            ..Self::buffered(handle, path)?
+        })
     }
 
     /// Turns direct I/O on if it is wanted and can be had. Setting the flag afterwards, and not in

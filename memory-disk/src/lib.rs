@@ -20,6 +20,7 @@
 //! | Many blocks in one scratch file, a pool or a tier | [`DiskBackend`] |
 //! | One file, scratch or named | [`DiskStorage`] |
 //! | A file that the CPU addresses | [`MappedFile`] |
+//! | A model's weights | `SafetensorsFile`, with the feature `safetensors` |
 //! | Requiring or turning off direct I/O and io_uring | [`DiskOptions`], [`IoMode`] |
 
 mod backend;
@@ -33,6 +34,8 @@ mod open;
 mod options;
 mod plan;
 mod reserve;
+#[cfg(feature = "safetensors")]
+mod safetensors;
 mod sector_locks;
 mod storage;
 mod syncs;
@@ -44,4 +47,6 @@ pub use mapped::MappedFile;
 pub use memory_core_handles::prelude;
 pub use mode::{Fallback, IoMode};
 pub use options::DiskOptions;
+#[cfg(feature = "safetensors")]
+pub use safetensors::{SafetensorsFile, StoredTensor};
 pub use storage::DiskStorage;

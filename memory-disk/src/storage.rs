@@ -108,6 +108,12 @@ impl DiskStorage {
         Self::from_file(file, None, options)
     }
 
+    /// Unlike [`open`](Self::open), it reserves nothing, and so leaves the file's times alone.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn open_read_only(path: &Path, options: DiskOptions) -> Result<Self> {
+        Self::from_file(DiskFile::read_only(&absolute(path)?)?, None, options)
+    }
+
     fn from_file(mut file: DiskFile, size: Option<usize>, options: DiskOptions) -> Result<Self> {
         let engine = PreparedEngine::new(options.io_uring, Engine::with_shared_ring)?;
         let (before, _) = file.sizes()?;

@@ -6,7 +6,7 @@ use crate::shell;
 
 /// Every feature that builds with no system library.
 pub const FEATURES: &str = "memory-pool/cli,memory-pool/allocator-api2,memory-pool/bytes,\
-    memory-telemetry/cli,memory-cuda/cudarc-0_19";
+    memory-telemetry/cli,memory-cuda/cudarc-0_19,memory-disk/safetensors";
 
 const EXAMPLES: [&str; 3] = ["tokio_server", "paged_kv_cache", "external_sort"];
 

@@ -77,11 +77,11 @@ fn empty_files_work_and_impossible_ones_are_refused() {
     let path = folder.path().join("empty");
     assert_eq!(
         contents(&DiskStorage::scratch(&folder, 0).unwrap()).unwrap(),
-        []
+        b""
     );
     assert_eq!(
         MappedFile::scratch(&folder, 0).unwrap().as_bytes().unwrap(),
-        []
+        b""
     );
     assert_eq!(MappedFile::named(&path, 0).unwrap().size(), 0);
     let huge = DiskStorage::scratch(&folder, usize::MAX - 3).unwrap_err();

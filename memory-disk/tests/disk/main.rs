@@ -9,4 +9,6 @@ mod fallbacks;
 mod files;
 mod kernel;
 mod processes;
+#[cfg(feature = "safetensors")]
+mod safetensors;
 mod transfers;

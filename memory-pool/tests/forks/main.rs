@@ -35,6 +35,7 @@ const ENTRIES: &[Entry] = &[
     ("Operation, Fence", memory::operations),
     ("DiskBackend", memory::disk_backend),
     ("DiskStorage, MappedFile", memory::files),
+    ("SafetensorsFile, StoredTensor", memory::safetensors),
     ("NixlBackend, NixlRegistered", memory::registered),
     ("DlpackTensor, ForeignMemory", memory::dlpack),
     ("Pool", pools::pool),

@@ -9,7 +9,7 @@ use memory_core::prelude::*;
 use memory_core::{
     DType, Fence, Label, NixlDescriptor, Operation, Progress, Queue, Result, Signal, Tensor,
 };
-use memory_disk::{DiskBackend, DiskStorage, MappedFile};
+use memory_disk::{DiskBackend, DiskStorage, MappedFile, SafetensorsFile};
 use memory_host::{HeapBackend, HostBackend, SystemStorage};
 use memory_nixl::{NixlBackend, NixlRegistered, NixlRegistrar};
 use memory_pool::{Allocator, DerefMemType, DlpackTensor, MemType};
@@ -201,6 +201,22 @@ pub(crate) fn files() -> Result<()> {
     });
     assert_intact(&named)?;
     assert_intact(&scratch)
+}
+
+pub(crate) fn safetensors() -> Result<()> {
+    let header = br#"{"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}"#;
+    let length = (header.len() as u64).to_le_bytes();
+    let model = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&model, [&length[..], header, &[7]].concat()).unwrap();
+    let read = |file: &SafetensorsFile| {
+        let mut byte = [0u8];
+        copy(&file.tensors()[0], &mut byte).map(|()| assert_eq!(byte, [7]))
+    };
+    let work = || read(&SafetensorsFile::open(&model)?);
+    read(&fork_during(work, SafetensorsFile::open(&model)?, |file| {
+        assert_refused(read(&file));
+        work()
+    }))
 }
 
 /// Panics if it is called in another process than the one that made it.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use crate::{demo, shell};
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
     "device-pools",
     "c",
     "streams",
@@ -19,6 +19,7 @@ const NAMES: [&str; 15] = [
     "blocks",
     "copy",
     "disk",
+    "load",
     "kv",
     "kv-slow-disk",
     "cache",

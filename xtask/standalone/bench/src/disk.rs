@@ -72,8 +72,9 @@ fn ours(path: &Path, Job { block, write }: Job, in_flight: usize) -> Result<f64>
     Ok(start.elapsed().as_secs_f64() * 1e6 / (FILE >> 20) as f64)
 }
 
-fn fio(path: &Path, Job { block, write }: Job, in_flight: usize) -> Result<f64> {
-    let direction = if write { "write" } else { "read" };
+/// Microseconds for each MiB of the first `size` bytes. `pattern` is fio's `rw`, such as `randread`.
+pub fn fio(path: &Path, pattern: &str, block: usize, size: usize, in_flight: usize) -> Result<f64> {
+    let direction = pattern.trim_start_matches("rand");
     let output = Command::new("fio")
         .args([
             "--name=peer",
@@ -82,9 +83,9 @@ fn fio(path: &Path, Job { block, write }: Job, in_flight: usize) -> Result<f64> 
             "--output-format=json",
         ])
         .args([
-            format!("--rw=rand{direction}"),
+            format!("--rw={pattern}"),
             format!("--bs={block}"),
-            format!("--size={FILE}"),
+            format!("--size={size}"),
         ])
         .arg(format!("--iodepth={}", in_flight / block))
         .arg("--filename")
@@ -104,7 +105,7 @@ fn fio(path: &Path, Job { block, write }: Job, in_flight: usize) -> Result<f64> 
 
 /// The depth at which `run` is fastest, by the median of three sweeps. A disk's speed drifts, so
 /// the tries of one depth are spread out.
-fn best_depth(run: impl Fn(usize) -> Result<f64>) -> Result<usize> {
+pub fn best_depth(run: impl Fn(usize) -> Result<f64>) -> Result<usize> {
     let mut times = IN_FLIGHT.map(|bytes| ([0.0; 3], bytes));
     for sweep in 0..3 {
         for (tries, bytes) in &mut times {
@@ -118,9 +119,17 @@ fn best_depth(run: impl Fn(usize) -> Result<f64>) -> Result<usize> {
     Ok(times[0].1)
 }
 
+/// If not, it reports `benchmark` as skipped.
+pub fn has_fio(report: &mut Report, benchmark: &str) -> bool {
+    let is_installed = Command::new("fio").arg("--version").output().is_ok();
+    if !is_installed {
+        report.skip(benchmark, "fio is not installed");
+    }
+    is_installed
+}
+
 pub fn run(report: &mut Report) -> Result<()> {
-    if Command::new("fio").arg("--version").output().is_err() {
-        report.skip("disk", "fio is not installed");
+    if !has_fio(report, "disk") {
         return Ok(());
     }
     let folder = tempfile::tempdir_in(&report.scratch)?;
@@ -135,12 +144,10 @@ pub fn run(report: &mut Report) -> Result<()> {
         for (write, name) in [(true, "writes"), (false, "reads")] {
             let job = Job { block, write };
             let our_depth = best_depth(|bytes| ours(path, job, bytes))?;
-            let fio_depth = best_depth(|bytes| fio(path, job, bytes))?;
-            let rounds = alternate(
-                15,
-                || ours(path, job, our_depth),
-                || fio(path, job, fio_depth),
-            )?;
+            let pattern = if write { "randwrite" } else { "randread" };
+            let peer = |in_flight| fio(path, pattern, block, FILE, in_flight);
+            let fio_depth = best_depth(peer)?;
+            let rounds = alternate(15, || ours(path, job, our_depth), || peer(fio_depth))?;
             let work = format!(
                 "Disk {name} of {}, depth {}",
                 ByteSize(block),

@@ -14,6 +14,7 @@ mod foreign;
 mod heap;
 #[cfg(feature = "foyer")]
 mod kv;
+mod load;
 mod measure;
 #[cfg(feature = "foyer")]
 mod mixed;
@@ -44,6 +45,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("blocks", blocks::run),
     ("copy", copy::run),
     ("disk", disk::run),
+    ("load", load::run),
     #[cfg(feature = "foyer")]
     ("kv", kv::run),
     #[cfg(feature = "foyer")]

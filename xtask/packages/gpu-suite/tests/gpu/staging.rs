@@ -1,8 +1,11 @@
 //! The copier and the tiers, between GPUs, pinned memory and disk.
 
+use std::fs;
+
 use gpu_suite::Class;
 use memory_core::Result;
 use memory_core::prelude::*;
+use memory_disk::SafetensorsFile;
 use memory_pool::{Copier, Tiers};
 
 use crate::case::{Case, LATE, Need, PLAIN, RANDOM, UNIFIED, case};
@@ -15,6 +18,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(g2_nor_between_vendors)
             .on(&[LATE, RANDOM, UNIFIED])
             .needs(&[Need::BothVendors]),
+        case!(a_safetensors_file_loads_tensor_by_tensor_or_in_one_batch),
         case!(buffers_spill_from_the_gpu_to_disk_and_return).on(&[LATE, RANDOM, PLAIN]),
         case!(buffers_spill_to_disk_with_no_host_tier_between),
         case!(buffers_spill_to_the_other_vendor).needs(&[Need::BothVendors]),
@@ -56,6 +60,41 @@ fn g2_staging_memory_is_not_refilled_while_the_gpu_reads_it(rig: &Rig) -> Result
 
 fn g2_nor_between_vendors(rig: &Rig) -> Result<()> {
     stage_both_ways(rig, &rig.vendor.other().memory(Class::Device, 0)?)
+}
+
+fn a_safetensors_file_loads_tensor_by_tensor_or_in_one_batch(rig: &Rig) -> Result<()> {
+    let sizes = [1, 0, 4096, 9 * MIB + 3, 7, 300_001, 2 * MIB + 1];
+    let (mut entries, mut data) = (Vec::new(), Vec::new());
+    for (seed, size) in sizes.into_iter().enumerate() {
+        let offsets = [data.len(), data.len() + size];
+        let fields = format!(r#""dtype":"U8","shape":[{size}],"data_offsets":{offsets:?}"#);
+        entries.push(format!(r#""{seed}":{{{fields}}}"#));
+        data.extend(pattern(seed, size));
+    }
+    let header = format!("{{{}}}", entries.join(","));
+    let length = (header.len() as u64).to_le_bytes();
+    let model = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&model, [&length, header.as_bytes(), &data].concat()).unwrap();
+
+    let (file, device) = (SafetensorsFile::open(&model)?, rig.memory(Class::Device)?);
+    let copier = Copier::new(rig.memory(Class::Pinned)?)?;
+    let mut pairs = Vec::new();
+    for (seed, tensor) in file.tensors().iter().enumerate() {
+        let mut block = device.alloc(tensor.size())?;
+        copier.copy(tensor, &mut block)?;
+        assert_holds(&block, &pattern(seed, sizes[seed]))?;
+        block.fill_bytes(0)?;
+        pairs.push((tensor, block));
+    }
+    copier.copy_batch(&mut pairs)?;
+    for (seed, size) in sizes.into_iter().enumerate() {
+        assert_holds(&pairs[seed].1, &pattern(seed, size))?;
+    }
+
+    model.as_file().set_len(5 * MIB as u64).unwrap();
+    let error = copier.copy_batch(&mut pairs).unwrap_err();
+    assert!(error.to_string().contains("ends early"), "{error}");
+    Ok(())
 }
 
 /// Writes more than the upper tiers hold, on a stream that is never waited for, and reads it back.
