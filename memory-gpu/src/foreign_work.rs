@@ -16,8 +16,12 @@ pub fn has_scoped_capture(Gpu(device): Gpu) -> bool {
     device.context.runtime.is_usable() && !device.context.captures.is_empty()
 }
 
-/// A stream that stands for all the streams of `context`, if that is the device's primary context.
-pub fn streams_of_context(Gpu(device): Gpu, context: usize) -> Option<&'static Stream> {
-    let all = || Stream::new(WholeDevice(device.context));
-    (device.context.handle == context).then(|| device.all_streams.get_or_init(all))
+/// A stream that stands for all the streams of the device's primary context.
+pub fn all_streams(Gpu(device): Gpu) -> &'static Stream {
+    (device.all_streams).get_or_init(|| Stream::new(WholeDevice(device.context)))
+}
+
+/// [`all_streams`], if `context` is the device's primary context.
+pub fn streams_of_context(gpu: Gpu, context: usize) -> Option<&'static Stream> {
+    (gpu.0.context.handle == context).then(|| all_streams(gpu))
 }

@@ -51,7 +51,7 @@ pub use backend::GpuBackend;
 pub use device_info::DeviceInfo;
 pub use driver::{Capabilities, Cause, Class, CopyRange, Driver, Identity, Vendor, uuid_text};
 pub use external::ExternalDeviceMemory;
-pub use foreign_work::{has_scoped_capture, hold_for_graph, streams_of_context};
+pub use foreign_work::{all_streams, has_scoped_capture, hold_for_graph, streams_of_context};
 pub use function_table::{
     CallError, CallResult, Returned, Word, out_handle, out_string, out_value, tolerate,
 };

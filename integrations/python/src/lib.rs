@@ -1,8 +1,20 @@
 //! The extension module `hetmem._native`. Doc comments on its classes are their docstrings.
 
 mod arguments;
+mod budget;
+mod buffer;
+mod cache;
+mod cache_lease;
+mod closable;
+mod discovery;
+mod dlpack;
 mod errors;
+mod foreign_work;
+mod numpy;
 mod pool;
+mod record;
+mod region;
+mod wait;
 
 use pyo3::prelude::*;
 
@@ -10,6 +22,22 @@ use pyo3::prelude::*;
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<errors::Error>())?;
+    module.add_class::<budget::Budget>()?;
+    module.add_class::<budget::BudgetHolder>()?;
+    module.add_class::<budget::Lease>()?;
+    module.add_class::<buffer::Buffer>()?;
+    module.add_class::<cache::CacheEvent>()?;
+    module.add_class::<cache::CacheStats>()?;
+    module.add_class::<cache::CacheTierStats>()?;
+    module.add_class::<cache::KeyHasher>()?;
+    module.add_class::<cache::PrefixCache>()?;
+    module.add_class::<cache_lease::CacheLease>()?;
+    module.add_class::<discovery::Inventory>()?;
+    module.add_class::<discovery::ProbeFailure>()?;
+    module.add_class::<discovery::Resource>()?;
+    module.add_function(wrap_pyfunction!(discovery::discover, module)?)?;
+    module.add_function(wrap_pyfunction!(numpy::numpy_handler, module)?)?;
+    module.add_function(wrap_pyfunction!(numpy::set_numpy_handler, module)?)?;
     module.add_class::<pool::Pool>()?;
     module.add_class::<pool::PoolStats>()?;
     Ok(())

@@ -3,9 +3,47 @@
 import importlib
 from types import ModuleType
 
-from hetmem._native import Error, Pool, PoolStats, __version__
+from hetmem._native import (
+    Budget,
+    BudgetHolder,
+    Buffer,
+    CacheEvent,
+    CacheLease,
+    CacheStats,
+    CacheTierStats,
+    Error,
+    Inventory,
+    KeyHasher,
+    Lease,
+    Pool,
+    PoolStats,
+    PrefixCache,
+    ProbeFailure,
+    Resource,
+    __version__,
+    discover,
+)
 
-__all__ = ["Error", "Pool", "PoolStats", "__version__"]
+__all__ = [
+    "Budget",
+    "BudgetHolder",
+    "Buffer",
+    "CacheEvent",
+    "CacheLease",
+    "CacheStats",
+    "CacheTierStats",
+    "Error",
+    "Inventory",
+    "KeyHasher",
+    "Lease",
+    "Pool",
+    "PoolStats",
+    "PrefixCache",
+    "ProbeFailure",
+    "Resource",
+    "__version__",
+    "discover",
+]
 
 
 def __getattr__(name: str) -> ModuleType:
