@@ -52,7 +52,7 @@ enum Task {
     /// Build C and C++ programs on the installed library, and run them under AddressSanitizer
     TestC(test_c::Args),
     /// Build the Python package in an environment of its own, check it and run its tests
-    TestPython,
+    TestPython(test_python::Args),
     /// Run a DataFusion sort under a budget that it shares with a cache
     TestDatafusion,
     /// Run real PyTorch on our allocator, on real GPUs if there are any and otherwise on the simulated driver
@@ -67,6 +67,8 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Measure this library beside its peers
     Bench(bench::Args),
+    /// Measure allocating from Python beside NumPy's own allocator
+    BenchPython,
 }
 
 fn main() -> ExitCode {
@@ -81,7 +83,7 @@ fn main() -> ExitCode {
         Task::TestNixl => test_nixl::run(),
         Task::TestDlpack => test_dlpack::run(),
         Task::TestC(args) => test_c::run(&args),
-        Task::TestPython => test_python::run(),
+        Task::TestPython(args) => test_python::run(&args),
         Task::TestDatafusion => test_datafusion::run(),
         Task::TestTorch => test_torch::run(),
         Task::InstallC(args) => install_c::run(&args),
@@ -89,6 +91,7 @@ fn main() -> ExitCode {
         Task::TestRelease(args) => test_release::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::BenchPython => bench::python::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

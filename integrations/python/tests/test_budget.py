@@ -1,5 +1,6 @@
-import hetmem
 import pytest
+
+import hetmem
 
 MIB = 1 << 20
 

@@ -1,9 +1,10 @@
 import ctypes
 import io
 
-import hetmem
 import numpy as np
 import pytest
+
+import hetmem
 
 
 class Legacy:

@@ -2,9 +2,10 @@ import hashlib
 import hmac
 import struct
 
-import hetmem
 import numpy as np
 import pytest
+
+import hetmem
 
 LAYERS, LAYER = 2, 4096
 BLOCK = LAYERS * LAYER

@@ -5,9 +5,10 @@ import os
 import threading
 from ctypes import byref, c_size_t, c_void_p
 
-import hetmem
 import numpy as np
 import pytest
+
+import hetmem
 
 MIB = 1 << 20
 DATA = np.random.default_rng(1).bytes(MIB)

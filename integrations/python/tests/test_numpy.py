@@ -2,10 +2,11 @@ import gc
 import os
 import threading
 
-import hetmem
 import numpy as np
 import pytest
 from numpy._core.multiarray import get_handler_name
+
+import hetmem
 
 MIB = 1 << 20
 

@@ -2,8 +2,9 @@ import gc
 import json
 import threading
 
-import hetmem
 import pytest
+
+import hetmem
 
 MIB = 1 << 20
 

@@ -2,8 +2,9 @@ import signal
 import threading
 import time
 
-import hetmem
 import pytest
+
+import hetmem
 
 MIB = 1 << 20
 

@@ -97,7 +97,7 @@ class Exchange(unittest.TestCase):
             self.assertIsNone(alive())
 
     def test_every_type_and_layout_survives_the_round_trip(self):
-        types = "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()
+        types = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
         for legacy in NAMES:
             for dtype in types:
                 cube = (np.arange(60) % 7).astype(dtype).reshape(3, 4, 5)

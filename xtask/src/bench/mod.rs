@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: this library beside its peers.
 
 mod peers;
+pub mod python;
 
 use std::env;
 use std::fs;
