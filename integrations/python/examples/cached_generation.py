@@ -45,7 +45,7 @@ def generate(model: Any, cache: hetmem.PrefixCache, prompt: list[int]) -> list[i
                 past.update(key[None], value[None], index)
 
         output = model.generate(
-            torch.tensor([prompt]), past_key_values=past, max_new_tokens=NEW_TOKENS, do_sample=False
+            torch.tensor([prompt]), cache=past, max_new_tokens=NEW_TOKENS, do_sample=False
         )
 
         computed = torch.stack([torch.cat([layer.keys, layer.values]) for layer in past.layers])
