@@ -1,29 +1,33 @@
 //! Work that was queued on a stream before a call failed.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use memory_core_handles::{Deadline, Error, Fence, Progress, Result, Signal};
 
-use crate::event::warn_of_held_memory;
+use crate::event::{Event, warn_of_held_memory};
 use crate::native_stream::NativeStream;
+use crate::once::get_or_try_init;
 
 /// What was queued on a stream before a failure, with no event behind it.
 #[derive(Debug)]
 pub(crate) struct UnfencedWork {
     stream: Arc<NativeStream>,
     error: Error,
+    /// A fence behind it, once the driver gives one again.
+    later: OnceLock<Fence>,
     stopped: AtomicBool,
 }
 
 impl UnfencedWork {
     /// Waits for the stream and returns `error`. If that wait fails too, it returns a fence that
-    /// reports `error`, and stops only once a later wait succeeds.
+    /// reports `error`, and stops only once a later wait or fence succeeds.
     pub(crate) fn wait_or_fence(stream: &Arc<NativeStream>, error: Error) -> Result<Fence> {
         let work = Self {
             stream: stream.clone(),
             error,
+            later: OnceLock::new(),
             stopped: AtomicBool::new(false),
         };
         if work.wait(Deadline::NEVER).has_stopped() {
@@ -34,10 +38,11 @@ impl UnfencedWork {
     }
 }
 
-// SAFETY: it stops only when the stream has been waited for or its context is dead, and stays so.
+// SAFETY: it stops only when the stream has passed the work or its context is dead, and stays so.
 unsafe impl Signal for UnfencedWork {
     fn poll(&self) -> Progress {
-        if self.stopped.load(Ordering::Acquire) {
+        let later = || get_or_try_init(&self.later, || Event::record(&self.stream, None));
+        if self.stopped.load(Ordering::Acquire) || later().is_ok_and(|it| it.poll().has_stopped()) {
             Progress::Failed(self.error.clone())
         } else {
             Progress::Failing(self.error.clone())

@@ -110,3 +110,22 @@ fn a_subscriber_that_panics_does_not_cut_short_the_wait_for_lent_memory() {
         });
     }
 }
+
+#[test]
+fn an_operation_that_got_no_event_frees_its_buffers_once_the_driver_answers_again() {
+    without(&["cuStreamSynchronize"]).run(|sim| {
+        let source = Arc::new(block(CudaBackend::pinned));
+        sim.fail_calls_to("EventRecord");
+        let upload = start_copy(source.clone(), block(CudaBackend::device));
+        let failed = upload.wait(Deadline::NEVER).unwrap_err();
+        assert!(failed.into_buffers().is_none() && sim.pending() > 0);
+
+        sim.fail_call(0);
+        let patience = Deadline::from(Duration::from_secs(10));
+        while Arc::strong_count(&source) > 1 {
+            assert!(!patience.has_passed(), "the buffers are still held");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        assert_eq!(sim.pending(), 0);
+    });
+}
