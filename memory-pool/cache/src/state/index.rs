@@ -108,6 +108,10 @@ impl Index {
         (0..self.entries.len() as u32)
             .rev()
             .for_each(|id| self.enter(id));
+        if self.events.is_enabled() {
+            // A router needs a block's parent first, and a chain is written from its end.
+            (self.contents().into_iter()).for_each(|event| self.events.push(event));
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -168,6 +172,7 @@ impl Index {
         let id = self.entries.insert(entry) as u32;
         self.ids.insert(link.key.into(), id);
         self.enter(id);
+        self.events.push(stored(&entry));
         id
     }
 
@@ -181,7 +186,6 @@ impl Index {
             self.to_save.push_back(id);
         }
         self.set_roles(id, &entry);
-        self.events.push(stored(&entry));
     }
 
     /// Forgets a block's key. Whoever has pinned it keeps its slot.

@@ -7,8 +7,8 @@
 use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, BufReader, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{self, Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -54,6 +54,30 @@ fn refusal(folder: &Path, kind: ErrorKind, detail: &str) -> Error {
     Error::new(kind, OPEN, format!("{} {detail}", folder.display()))
 }
 
+/// Makes the folder if it is missing, so that it survives a power failure.
+fn make_folder(folder: &Path) -> Result<()> {
+    if folder.as_os_str().is_empty() || folder.metadata().is_ok_and(|it| !it.is_dir()) {
+        return Err(Error::invalid(OPEN, format!("{folder:?} is not a folder")));
+    }
+    let make = || {
+        let folder = path::absolute(folder)?;
+        let missing = folder.ancestors().take_while(|it| !it.exists()).count();
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&folder)?;
+        // A folder that can be written but not read cannot be synced.
+        let mut parents = folder
+            .ancestors()
+            .skip(1)
+            .take(missing)
+            .flat_map(File::open);
+        parents.try_for_each(|parent| parent.sync_all())
+    };
+    make().map_err(|cause| io_error(OPEN, folder, &cause))
+}
+
+/// A new file is its owner's alone, because blocks give their prompts away.
 fn open_file(path: &Path) -> Result<File> {
     let mut options = File::options();
     let opened = options
@@ -61,6 +85,7 @@ fn open_file(path: &Path) -> Result<File> {
         .write(true)
         .create(true)
         .truncate(false)
+        .mode(0o600)
         .open(path);
     opened.map_err(|cause| io_error(OPEN, path, &cause))
 }
@@ -74,8 +99,7 @@ impl Store {
         shape: Shape,
         slots: usize,
     ) -> Result<(Self, DiskStorage, Vec<Recovered>)> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-        made.map_err(|cause| io_error(OPEN, folder, &cause))?;
+        make_folder(folder)?;
         let lock = open_file(&folder.join(LOCK_FILE))?;
         let lock = match lock.try_lock() {
             Ok(()) => FolderLock(lock),
@@ -97,11 +121,9 @@ impl Store {
         };
 
         let (path, size) = (folder.join(BLOCKS_FILE), shape.block_size());
-        let whole_blocks = match fs::metadata(&path) {
-            Ok(found) => found.len() / size as u64,
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => 0,
-            Err(cause) => return Err(io_error(OPEN, &path, &cause)),
-        };
+        let found = open_file(&path)?.metadata();
+        let whole_blocks =
+            found.map_err(|cause| io_error(OPEN, &path, &cause))?.len() / size as u64;
         let recovered = store.read_index(whole_blocks, slots);
         let recovered = recovered.map_err(|cause| store.index_error(OPEN, &cause))?;
         let direct_io = size

@@ -102,3 +102,21 @@ fn metrics_count_hits_for_the_tier_that_had_the_block() {
         |(tier, count): (Option<&str>, u64)| (tier.map(String::from), MetricValue::Counter(count));
     assert_eq!(hits, expected.map(counter));
 }
+
+#[test]
+fn the_blocks_of_a_store_are_announced_parents_first() {
+    let (folder, keys) = (folder(), chain(1, 4));
+    let open = || stored(4, folder.path(), 16).events(16).build().unwrap();
+    let cache = open();
+    // A chain is demoted from its end.
+    serve(&cache, &keys);
+    (2..6).for_each(|name| _ = serve(&cache, &chain(name, 1)));
+    drop(cache);
+    let announced = |at: usize| Stored {
+        key: keys[at],
+        parent: at.checked_sub(1).map(|before| keys[before]),
+        tier: 1,
+    };
+    let events = open().events(Deadline::NOW).unwrap();
+    assert_eq!(events, [0, 1, 2, 3].map(announced));
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use memory_pool_cache::BlockLayout;
@@ -201,5 +202,26 @@ fn a_damaged_block_ends_the_prefix_once_and_its_children_come_back_with_it() {
         assert_eq!(cache.stats().tiers[1].corrupt_reads, corrupt_reads);
         serve(&cache, &keys[..2]);
         assert_eq!(serve(&cache, &keys), 4);
+    }
+}
+
+#[test]
+fn other_users_cannot_read_a_store_in_a_folder_that_they_can_list() {
+    let folder = folder();
+    write_sample(folder.path());
+    for name in ["cache.lock", "cache.index", "cache.blocks"] {
+        let found = fs::metadata(folder.path().join(name)).unwrap();
+        assert_eq!(found.permissions().mode() & 0o077, 0, "{name}");
+    }
+}
+
+#[test]
+fn a_path_that_names_no_folder_is_refused() {
+    let folder = folder();
+    let file = folder.path().join("file");
+    fs::write(&file, "").unwrap();
+    for path in [&file, Path::new("")] {
+        let refused = stored(8, path, 8).build();
+        refusal(refused, ErrorKind::InvalidInput, "is not a folder");
     }
 }
