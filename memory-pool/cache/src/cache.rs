@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use memory_core_handles::internal::TimeLimit;
 use memory_core_handles::internal::wait::in_turn_async;
 use memory_core_handles::{Deadline, Error, ErrorKind, Measure, Metric, Result, Stream};
 
-use crate::calls::{self, Caller};
+use crate::calls::{self, Caller, Standing};
 use crate::events::CacheEvent;
 use crate::lease::CacheLease;
 use crate::runtime::Runtime;
@@ -21,7 +22,7 @@ type Flushed = Option<Result<()>>;
 #[must_use]
 pub struct FetchOptions {
     blocks: usize,
-    deadline: Option<Deadline>,
+    limit: Option<TimeLimit>,
     stream: Option<Stream>,
 }
 
@@ -38,9 +39,10 @@ impl FetchOptions {
         self
     }
 
-    /// Waits for other leases to end, in turn, and gives up every wait at `deadline`.
+    /// Waits for other leases to end, in turn, and gives up every wait at `deadline`. A `Duration`
+    /// counts from each call that is given these options.
     pub fn with_deadline(mut self, deadline: impl Into<Deadline>) -> Self {
-        self.deadline = Some(deadline.into());
+        self.limit = Some(TimeLimit::of(deadline));
         self
     }
 
@@ -58,7 +60,8 @@ impl FetchOptions {
 /// A sequence is a chain of keys, one for each block. A key must stand for its block and all the
 /// blocks before it, as those of [`KeyHasher`](crate::KeyHasher) do.
 ///
-/// Dropping the last handle, lease and future waits for the copies that are under way.
+/// Dropping the last handle, lease and future waits for the copies that are under way. If it writes
+/// through to a store, it also gives its publishers' streams ten seconds to finish.
 #[derive(Clone)]
 pub struct PrefixCache(pub(crate) Arc<Runtime>);
 
@@ -85,7 +88,8 @@ impl PrefixCache {
             blocks,
             stream,
         };
-        let grant = calls::acquire(&self.0.engine, demand, 0, options.deadline)?;
+        let deadline = options.limit.map(TimeLimit::start);
+        let grant = calls::acquire(&self.0.engine, demand, Standing::default(), deadline)?;
         Ok(CacheLease::new(&self.0, keys, stream, grant))
     }
 
@@ -97,10 +101,12 @@ impl PrefixCache {
         options: FetchOptions,
     ) -> impl Future<Output = Result<CacheLease>> + Send + use<> {
         let (runtime, keys) = (self.0.clone(), Arc::<[u128]>::from(keys));
+        let deadline = options.limit.map_or(Deadline::NEVER, TimeLimit::start);
         async move {
             let demand = (keys.clone(), options.blocks, options.stream.clone());
-            let deadline = options.deadline.unwrap_or(Deadline::NEVER);
-            let grant = calls::acquire_async(&runtime.engine, demand, 0, deadline).await?;
+            let grant =
+                calls::acquire_async(&runtime.engine, demand, Standing::default(), deadline)
+                    .await?;
             Ok(CacheLease::new(
                 &runtime,
                 &keys,

@@ -115,15 +115,23 @@ impl Drop for Caller {
     }
 }
 
-/// One attempt to be admitted, for a lease that has `held` blocks already.
-fn admit(engine: &Arc<Engine>, demand: Demand<'_>, held: usize) -> Result<Caller> {
+/// What the lease that asks has already.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Standing {
+    pub(crate) blocks: usize,
+    /// It has queued once, and does not again: those in the queue may be waiting for it to end.
+    pub(crate) has_turn: bool,
+}
+
+/// One attempt to be admitted.
+fn admit(engine: &Arc<Engine>, demand: Demand<'_>, held: Standing) -> Result<Caller> {
     let capacity = engine.capacity;
     let refuse = |detail| Err(Error::new(ErrorKind::OutOfMemory, LEASE, detail));
-    let mut has_turn = engine.waiters.is_empty();
+    let mut has_turn = held.has_turn || engine.waiters.is_empty();
     loop {
         let mut planner = engine.lock()?;
         let ((blocks, wanted), leased) = (planner.measure(demand), planner.leased());
-        let (blocks, room) = (blocks.saturating_add(held), capacity - leased);
+        let (blocks, room) = (blocks.saturating_add(held.blocks), capacity - leased);
         if blocks <= capacity && wanted <= room && (has_turn || wanted == 0) {
             return Ok(Caller::new(engine, planner.admit(demand), Wakes::Request));
         }
@@ -153,14 +161,15 @@ fn timed_out() -> Error {
 pub(crate) fn acquire(
     engine: &Arc<Engine>,
     demand: Demand<'_>,
-    held: usize,
+    held: Standing,
     deadline: Option<Deadline>,
 ) -> Result<Grant> {
     let (begun, mut ended) = engine.lock()?.deferrals;
+    let can_fit = |it: &Planner| it.measure(demand).0 <= engine.capacity - held.blocks;
     loop {
         let caller = match in_turn(deadline, || admit(engine, demand, held)) {
             // A lease that has been dropped and waits for its streams is no other holder.
-            Err(_) if deadline.is_none() && ended < begun => {
+            Err(_) if deadline.is_none() && ended < begun && can_fit(&*engine.lock()?) => {
                 let more = |it: &mut Planner| Some(it.deferrals.1).filter(|&now| now > ended);
                 let caller = Caller::watching(engine, Wakes::Progress)?;
                 ended = caller.wait(Deadline::NEVER, more)?.unwrap_or(begun);
@@ -180,7 +189,7 @@ pub(crate) fn acquire(
 pub(crate) async fn acquire_async(
     engine: &Arc<Engine>,
     (keys, blocks, stream): (Arc<[u128]>, usize, Option<Stream>),
-    held: usize,
+    held: Standing,
     deadline: Deadline,
 ) -> Result<Grant> {
     loop {

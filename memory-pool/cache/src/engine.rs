@@ -6,10 +6,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use memory_core_handles::internal::wait::{Task, WaitQueue, Workers};
-use memory_core_handles::internal::{ForkStamp, lock, log_safely};
-use memory_core_handles::{Error, ErrorKind, Result};
+use memory_core_handles::internal::{ForkStamp, lock, log_safely, when_ended};
+use memory_core_handles::{Error, ErrorKind, Fence, Operation, Progress, Result};
 
-use crate::state::{Job, Planner, Purpose};
+use crate::state::{Held, Job, Planner, Purpose};
 use crate::storage::Storage;
 
 /// The queue of waiters has one line.
@@ -53,9 +53,9 @@ impl Engine {
         let effects = planner.take_effects();
         drop(planner);
         for job in effects.jobs {
-            let (engine, job) = (self.clone(), Mutex::new(Some(job)));
+            let engine = self.clone();
             // Essential, since callers wait for it. The planner limits how many there are.
-            Workers::get().start(Arc::new(QueuedJob { engine, job }), true);
+            Workers::get().start(Work::new(move || engine.run(job)), true);
         }
         if effects.has_more_room {
             self.waiters.wake(LINE);
@@ -67,7 +67,7 @@ impl Engine {
         Ok(outcome)
     }
 
-    /// Runs a job that the planner has started, and ends it.
+    /// Runs a job that the planner has started. It ends here, or when its stream has passed it.
     pub(crate) fn run(self: &Arc<Self>, mut job: Job) {
         let copied = catch_unwind(AssertUnwindSafe(|| self.copy(&mut job)));
         let copied = copied.unwrap_or_else(|payload| {
@@ -78,57 +78,148 @@ impl Engine {
                 "a backend panicked",
             ))
         });
-        self.end(job, copied);
+        match copied {
+            Ok(fences) if !fences.is_empty() => self.leave_to_stream(job, fences),
+            copied => {
+                note_outcome(&mut job, copied.map(drop));
+                let _ = self.update(|planner| planner.end_job(&job));
+            }
+        }
     }
 
-    fn copy(self: &Arc<Self>, job: &mut Job) -> Result<()> {
+    /// Returns a fence for each layer if the copies are only queued.
+    fn copy(&self, job: &mut Job) -> Result<Vec<Fence>> {
         let storage = self.storage.upgrade().expect("a cache outlives its jobs");
-        let Purpose::Fetch(ticket, Some(stream)) = &job.purpose else {
+        match &job.purpose {
+            // SAFETY: the planner gives a stream only such copies, and `run` ends the job only when
+            // the last fence has stopped. The cache waits for that before it frees its memory.
+            Purpose::Fetch(_, Some(stream)) => unsafe { storage.copy_on(stream, &job.copies) },
             // SAFETY: the job has not ended.
-            return unsafe { storage.copy(&mut job.copies) };
-        };
-        // SAFETY: the planner gives a stream only such copies, and the job ends after the wait
-        // below, which no panic skips.
-        let fences = unsafe { storage.copy_on(stream, &job.copies) }?;
-        let Some(last) = fences.last().cloned() else {
-            return Ok(());
-        };
-        let hand_over = || drop(self.update(|planner| planner.set_fences(*ticket, fences)));
-        catch_unwind(AssertUnwindSafe(hand_over)).unwrap_or_else(mem::forget);
-        last.wait_until_stopped()
+            _ => unsafe { storage.copy(&mut job.copies) }.map(|()| Vec::new()),
+        }
     }
 
-    fn end(self: &Arc<Self>, mut job: Job, copied: Result<()>) {
-        if let Err(error) = copied {
-            (job.copies.iter_mut()).for_each(|copy| copy.outcome = Err(error.clone()));
+    fn leave_to_stream(self: &Arc<Self>, job: Job, mut fences: Vec<Fence>) {
+        let last = fences[fences.len() - 1].clone();
+        let progress = last.poll();
+        // Copies may be missing from the stream, and a kernel behind them would never know.
+        if !matches!(progress, Progress::Running | Progress::Done) {
+            fences.clear();
         }
-        let mut errors = job.copies.iter().filter_map(|it| it.outcome.as_ref().err());
-        if let Some(error) = errors.next() {
-            let blocks = 1 + errors.count();
-            log_safely(|| tracing::warn!(blocks, %error, "a prefix cache could not copy blocks"));
+        let _unused = self.lock().map(|mut it| it.leave_to_stream(&job, fences));
+        self.watch(last, &progress, Deferred::Fetch(job));
+        let _ = self.update(|_| ());
+    }
+
+    /// Makes a lease's `change` once `fence` has stopped. No thread waits for that.
+    pub(crate) fn defer(self: &Arc<Self>, fence: Fence, change: Deferred) {
+        let _ = self.lock().map(|mut planner| planner.deferrals.0 += 1);
+        let progress = fence.poll();
+        self.watch(fence, &progress, change);
+    }
+
+    fn watch(self: &Arc<Self>, fence: Fence, progress: &Progress, change: Deferred) {
+        let (engine, watched) = (self.clone(), fence.clone());
+        let end = move || engine.stop_waiting(fence, change);
+        if !matches!(progress, Progress::Running) {
+            return end();
         }
-        let _ = self.update(|planner| planner.end_job(&job));
+        when_ended(watched, |_| {
+            // It may free a tier, which the thread that polls all fences should not have to do.
+            let work = Work::new(end);
+            if !Workers::get().start(work.clone(), false) {
+                work.call();
+            }
+        });
+    }
+
+    /// Work that has failed may never stop. It then keeps its slots, but no request waiting.
+    fn stop_waiting(self: Arc<Self>, fence: Fence, change: Deferred) {
+        if !fence.poll().has_stopped() {
+            let _ = self.update(|planner| match &change {
+                Deferred::Fetch(job) => planner.abandon_fetch(job),
+                Deferred::Publication(ids) => planner.abandon_publication(ids),
+                Deferred::Release { .. } => {}
+            });
+        }
+        let is_of_a_lease = !matches!(change, Deferred::Fetch(_));
+        let after = AfterFence {
+            engine: self.clone(),
+            fence: fence.clone(),
+            change,
+        };
+        drop(Operation::start(after, |_| fence));
+        if is_of_a_lease {
+            let _ = self.update(Planner::end_deferral);
+        }
     }
 }
 
-struct QueuedJob {
+/// Gives an error to each copy, and logs those that have one.
+fn note_outcome(job: &mut Job, copied: Result<()>) {
+    if let Err(error) = copied {
+        (job.copies.iter_mut()).for_each(|copy| copy.outcome = Err(error.clone()));
+    }
+    let mut errors = job.copies.iter().filter_map(|it| it.outcome.as_ref().err());
+    if let Some(error) = errors.next() {
+        let blocks = 1 + errors.count();
+        log_safely(|| tracing::warn!(blocks, %error, "a prefix cache could not copy blocks"));
+    }
+}
+
+/// A change that has to wait for a stream.
+pub(crate) enum Deferred {
+    Fetch(Job),
+    Publication(Vec<u32>),
+    Release {
+        blocks: Vec<Held>,
+        /// The stream may outlast the cache.
+        _memory: Arc<Storage>,
+    },
+}
+
+/// Makes its change when it is dropped, which is after its fence has stopped.
+struct AfterFence {
     engine: Arc<Engine>,
-    job: Mutex<Option<Job>>,
+    fence: Fence,
+    change: Deferred,
 }
 
-impl QueuedJob {
-    fn take(&self) -> Option<Job> {
-        lock(&self.job).take()
+impl Drop for AfterFence {
+    fn drop(&mut self) {
+        let (engine, outcome) = (&self.engine, self.fence.poll().into_result());
+        let _ = match &mut self.change {
+            Deferred::Fetch(job) => {
+                note_outcome(job, outcome);
+                engine.update(|planner| planner.end_job_on_stream(job))
+            }
+            Deferred::Publication(ids) => engine.update(|it| it.confirm(ids, outcome.is_ok())),
+            Deferred::Release { blocks, .. } => engine.update(|it| it.release(blocks)),
+        };
     }
 }
 
-impl Task for QueuedJob {
+/// A closure for the workers.
+struct Work<F>(Mutex<Option<F>>);
+
+impl<F: FnOnce()> Work<F> {
+    fn new(work: F) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Some(work))))
+    }
+
+    fn call(&self) {
+        let work = lock(&self.0).take();
+        work.into_iter().for_each(|work| work());
+    }
+}
+
+impl<F: FnOnce() + Send> Task for Work<F> {
     fn run(self: Arc<Self>) {
-        self.take().into_iter().for_each(|job| self.engine.run(job));
+        self.call();
     }
 
     /// The thread that could start no other does the work, or the blocks would be lost.
     fn fail(&self, _: Error) {
-        self.take().into_iter().for_each(|job| self.engine.run(job));
+        self.call();
     }
 }

@@ -5,9 +5,9 @@ use std::mem;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use memory_core_handles::internal::{after_graphs, lock, log_safely, record_all};
-use memory_core_handles::{Fence, Operation, Progress, Result, StreamSet};
+use memory_core_handles::{Fence, Result, StreamSet};
 
-use crate::engine::Engine;
+use crate::engine::{Deferred, Engine};
 use crate::state::Held;
 use crate::storage::Storage;
 
@@ -45,8 +45,7 @@ impl Hold {
             .engine
             .update(|planner| planner.publish(keys, &mut lock(&self.blocks), from, is_deferred))?;
         if !ids.is_empty() {
-            let end = Deferred::Publication(ids);
-            defer(&self.engine, self.storage.clone(), fence, end);
+            self.engine.defer(fence, Deferred::Publication(ids));
         }
         Ok(())
     }
@@ -71,12 +70,10 @@ impl Drop for Hold {
         // A failure leaks the blocks, so it is tried twice.
         after_graphs(&streams, move |streams| {
             match record_all(streams).or_else(|_| record_all(streams)) {
-                Ok(fences) => defer(
-                    &engine,
-                    storage,
-                    Fence::all(fences),
-                    Deferred::Release(blocks),
-                ),
+                Ok(fences) => {
+                    let _memory = storage;
+                    engine.defer(Fence::all(fences), Deferred::Release { blocks, _memory });
+                }
                 Err(error) => {
                     mem::forget(storage);
                     log_safely(
@@ -84,48 +81,6 @@ impl Drop for Hold {
                     );
                 }
             }
-        });
-    }
-}
-
-enum Deferred {
-    Publication(Vec<u32>),
-    Release(Vec<Held>),
-}
-
-/// Makes its change when it is dropped, which is after its fence has stopped.
-struct AfterFence {
-    engine: Arc<Engine>,
-    storage: Arc<Storage>,
-    fence: Fence,
-    change: Deferred,
-}
-
-fn defer(engine: &Arc<Engine>, storage: Arc<Storage>, fence: Fence, change: Deferred) {
-    if let Ok(mut planner) = engine.lock() {
-        planner.deferrals.0 += 1;
-    }
-    let after = AfterFence {
-        engine: engine.clone(),
-        storage,
-        fence: fence.clone(),
-        change,
-    };
-    drop(Operation::start(after, |_| fence));
-}
-
-impl Drop for AfterFence {
-    fn drop(&mut self) {
-        if self.engine.check_owner().is_err() {
-            return mem::forget(self.storage.clone());
-        }
-        let has_succeeded = matches!(self.fence.poll(), Progress::Done);
-        let _ = self.engine.update(|planner| {
-            match &self.change {
-                Deferred::Publication(ids) => planner.confirm(ids, has_succeeded),
-                Deferred::Release(blocks) => planner.release(blocks),
-            }
-            planner.end_deferral();
         });
     }
 }

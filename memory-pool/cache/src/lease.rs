@@ -8,7 +8,7 @@ use std::sync::Arc;
 use memory_core_handles::internal::lock;
 use memory_core_handles::{Deadline, Error, ErrorKind, Fence, Result, Stream};
 
-use crate::calls;
+use crate::calls::{self, Standing};
 use crate::hold::Hold;
 use crate::runtime::Runtime;
 use crate::state::{Demand, Grant};
@@ -27,6 +27,7 @@ pub struct CacheLease {
     /// Those of its published blocks.
     keys: Vec<u128>,
     fences: Vec<Fence>,
+    standing: Standing,
     /// Last, so that the blocks have gone back when the cache stops.
     runtime: Arc<Runtime>,
 }
@@ -45,6 +46,7 @@ impl CacheLease {
             ids: Vec::new(),
             keys: keys[..cached].to_vec(),
             fences: Vec::new(),
+            standing: Standing::default(),
             runtime: runtime.clone(),
         };
         stream.inspect(|stream| lease.use_on(stream));
@@ -54,6 +56,9 @@ impl CacheLease {
 
     fn append(&mut self, grant: Grant) {
         self.ids.extend(grant.blocks.iter().map(|block| block.slot));
+        self.standing.blocks = self.ids.len();
+        // A prefix that other leases hold is given out of turn, but a new block never is.
+        self.standing.has_turn |= grant.blocks.last().is_some_and(|it| it.entry.is_none());
         lock(&self.hold.blocks).extend(grant.blocks);
         self.fences.extend(grant.fences);
     }
@@ -85,7 +90,8 @@ impl CacheLease {
         self.alloc_by(count, None)
     }
 
-    /// Like [`alloc`](Self::alloc), but waits for other leases too, in turn and until `deadline`.
+    /// Like [`alloc`](Self::alloc), but waits for other leases too, until `deadline`. A lease that
+    /// has had new blocks before takes free ones ahead of the requests that wait.
     pub fn alloc_with(&mut self, count: usize, deadline: impl Into<Deadline>) -> Result<()> {
         self.alloc_by(count, Some(deadline.into()))
     }
@@ -96,7 +102,7 @@ impl CacheLease {
             blocks,
             stream: None,
         };
-        let grant = calls::acquire(&self.runtime.engine, demand, self.len(), deadline)?;
+        let grant = calls::acquire(&self.runtime.engine, demand, self.standing, deadline)?;
         self.append(grant);
         Ok(())
     }
@@ -104,7 +110,7 @@ impl CacheLease {
     /// [`alloc_with`](Self::alloc_with) as a future, which is cancelled by dropping it.
     pub async fn alloc_async(&mut self, count: usize, deadline: impl Into<Deadline>) -> Result<()> {
         let (engine, demand) = (&self.runtime.engine, (Arc::default(), count, None));
-        let grant = calls::acquire_async(engine, demand, self.len(), deadline.into()).await?;
+        let grant = calls::acquire_async(engine, demand, self.standing, deadline.into()).await?;
         self.append(grant);
         Ok(())
     }
@@ -148,7 +154,8 @@ impl CacheLease {
     }
 
     /// Completes when `layer` of the cached prefix has arrived. Only a lease that was fetched
-    /// [on a stream](crate::FetchOptions::on_stream) has anything to wait for.
+    /// [on a stream](crate::FetchOptions::on_stream) has anything to wait for. It is for kernels:
+    /// a view waits for all of the lease's streams.
     pub fn layer_fence(&self, layer: usize) -> Result<Fence> {
         self.layers(Some(layer))?;
         Ok(self.fences.get(layer).cloned().unwrap_or(Fence::done()))

@@ -43,7 +43,9 @@ pub(crate) struct Planner {
     last_ticket: Ticket,
     is_disk: Vec<bool>,
     block_size: usize,
-    writes_through: bool,
+    pub(crate) writes_through: bool,
+    /// The jobs whose copies are queued on a stream. They take no place among those that run.
+    jobs_on_streams: usize,
     /// Top slots that leases have for themselves, or have been promised.
     unpublished: usize,
     /// The publications and releases that have begun, and have ceased, to wait for a stream.
@@ -73,6 +75,7 @@ impl Planner {
             is_disk,
             block_size,
             writes_through,
+            jobs_on_streams: 0,
             unpublished: 0,
             deferrals: (0, 0),
             failed_saves: (0, None),
@@ -97,7 +100,7 @@ impl Planner {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.jobs.is_idle()
+        self.jobs.is_idle() && self.jobs_on_streams == 0
     }
 
     pub(crate) fn new_ticket(&mut self) -> Ticket {
@@ -215,14 +218,24 @@ impl Planner {
 
     /// Says that the work which wrote some published blocks has stopped.
     pub(crate) fn confirm(&mut self, ids: &[u32], has_succeeded: bool) {
+        if !has_succeeded {
+            self.abandon_publication(ids);
+        }
         for &id in ids.iter().rev() {
-            if !has_succeeded {
-                self.index.remove(id);
-            }
             self.index.set_idle(id);
             self.index.unpin(id);
         }
         self.effects.has_more_room = true;
+    }
+
+    /// Forgets the keys of blocks whose publisher has failed. They keep their slots for now.
+    pub(crate) fn abandon_publication(&mut self, ids: &[u32]) {
+        ids.iter().rev().for_each(|&id| self.index.remove(id));
+    }
+
+    /// The same for the blocks of a fetch.
+    pub(crate) fn abandon_fetch(&mut self, job: &Job) {
+        job.copies.iter().for_each(|it| self.index.remove(it.id));
     }
 
     pub(crate) fn end_deferral(&mut self) {
@@ -245,12 +258,17 @@ impl Planner {
         self.index.counts.flushing == 0
     }
 
-    /// Gives a request the fences of its layers, or gives them back if it has been cancelled.
-    pub(crate) fn set_fences(&mut self, ticket: Ticket, fences: Vec<Fence>) -> Vec<Fence> {
-        match self.requests.get_mut(&ticket) {
-            Some(request) => mem::replace(&mut request.fences, fences),
-            None => fences,
+    /// Says that a job's copies are queued. Gives its request the fences of its layers, or gives
+    /// them back if that has been cancelled.
+    pub(crate) fn leave_to_stream(&mut self, job: &Job, fences: Vec<Fence>) -> Vec<Fence> {
+        self.jobs.end(job);
+        self.jobs_on_streams += 1;
+        if let Purpose::Fetch(ticket, _) = job.purpose
+            && let Some(request) = self.requests.get_mut(&ticket)
+        {
+            return mem::replace(&mut request.fences, fences);
         }
+        fences
     }
 
     pub(crate) fn start_own_job(&mut self, ticket: Ticket) -> Option<Job> {
@@ -259,6 +277,15 @@ impl Planner {
 
     pub(crate) fn end_job(&mut self, job: &Job) {
         self.jobs.end(job);
+        self.end_copies(job);
+    }
+
+    pub(crate) fn end_job_on_stream(&mut self, job: &Job) {
+        self.jobs_on_streams -= 1;
+        self.end_copies(job);
+    }
+
+    fn end_copies(&mut self, job: &Job) {
         self.has_progressed = true;
         for copy in &job.copies {
             let (tiers, size) = (&mut self.stats.tiers, self.block_size as u64);
@@ -326,9 +353,10 @@ impl Planner {
             }
             let missing: usize = self.requests.values().map(|it| it.missing_slots).sum();
             let wanted = missing + self.index.counts.needing_top_slot;
+            let is_idle = self.is_idle();
             let mut room = Room::new(&mut self.index);
             room.make(wanted);
-            if !room.has_freed && room.copies.is_empty() && self.jobs.is_idle() {
+            if !room.has_freed && room.copies.is_empty() && is_idle {
                 room.force(wanted);
             }
             let (copies, evicted, has_freed) = (room.copies, room.evicted, room.has_freed);

@@ -1,7 +1,7 @@
 //! Work that has not ended, from a stream and a tier that the test controls.
 #![allow(unsafe_code)]
 
-use std::sync::OnceLock;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use memory_core::{
@@ -12,18 +12,22 @@ use crate::*;
 
 /// Work that ends when the test says so.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Gate(Arc<OnceLock<Progress>>);
+pub(crate) struct Gate(Arc<Mutex<Option<Progress>>>);
 
 impl Gate {
     pub(crate) fn open(&self) {
-        let _ = self.0.set(Progress::Done);
+        self.set(Progress::Done);
+    }
+
+    fn set(&self, progress: Progress) {
+        *self.0.lock().unwrap() = Some(progress);
     }
 }
 
-// SAFETY: it stands for no work on memory, and its answer changes only once.
+// SAFETY: it stands for no work on memory, and no test changes it once it has stopped.
 unsafe impl Signal for Gate {
     fn poll(&self) -> Progress {
-        self.0.get().cloned().unwrap_or(Progress::Running)
+        self.0.lock().unwrap().clone().unwrap_or(Progress::Running)
     }
 }
 
@@ -96,6 +100,36 @@ unsafe impl Transfer for GatedReads {
         }
         Ok(Fence::done())
     }
+
+    /// A stream that is failing has lost the copies.
+    unsafe fn submit_on(&self, on: &Stream, all: &[Vec<Move<'_>>]) -> Option<Result<Vec<Fence>>> {
+        let fence = on.record().unwrap();
+        if !matches!(fence.poll(), Progress::Failing(_)) {
+            // SAFETY: the caller's duties are the same.
+            drop(unsafe { self.submit(&all.concat(), &[]) }.unwrap());
+        }
+        Some(Ok(vec![fence; all.len()]))
+    }
+}
+
+fn failure() -> Error {
+    Error::new(ErrorKind::Device, "launch", "the kernel failed")
+}
+
+/// A cache whose top tier takes copies on a stream, with keys `0..blocks` in the tier below.
+fn with_demoted_blocks(blocks: usize) -> PrefixCache {
+    let top = GatedReads::new();
+    top.gate.open();
+    let builder = in_memory(&[]).tier(top, blocks * BLOCK);
+    let cache = builder.tier(HostBackend::new(), 2 * blocks * BLOCK);
+    let (cache, all) = (cache.build().unwrap(), whole(&chain(0, blocks)));
+    for key in 0..blocks as u128 {
+        let mut lease = cache.fetch_with(&[], whole(&[key])).unwrap();
+        lease.publish(&[key]).unwrap();
+    }
+    drop(cache.fetch_with(&[], all).unwrap());
+    cache.settle(PATIENCE).unwrap();
+    cache
 }
 
 fn published_on(cache: &PrefixCache, keys: &[u128], gate: &Gate) -> CacheLease {
@@ -132,8 +166,7 @@ fn blocks_whose_stream_fails_are_never_handed_out() {
     let lease = published_on(&cache, &keys, &gate);
     let mut waiting = pin!(cache.fetch_async(&keys, FetchOptions::new()));
     assert!(poll_once(waiting.as_mut()).is_pending());
-    let failure = Error::new(ErrorKind::Device, "launch", "the kernel failed");
-    gate.0.set(Progress::Failed(failure)).unwrap();
+    gate.set(Progress::Failed(failure()));
     assert_eq!(block_on(waiting).unwrap().len(), 0);
     drop(lease);
     cache.settle(PATIENCE).unwrap();
@@ -173,4 +206,68 @@ fn a_stream_that_takes_no_copies_gets_blocks_that_have_arrived() {
     lease.layer_fence(1).unwrap().wait(Deadline::NOW).unwrap();
     assert_eq!(lease.published(), 4);
     check(&lease, &chain(1, 4));
+}
+
+#[test]
+fn a_fetch_whose_copies_could_not_be_queued_is_a_miss() {
+    let (cache, gate) = (with_demoted_blocks(1), Gate::default());
+    gate.set(Progress::Failing(failure()));
+    let options = FetchOptions::new().on_stream(&Stream::new(gate.clone()));
+    let hits = cache.fetch_with(&[0], options).unwrap().published();
+    let used = cache.stats().tiers[0].used_blocks;
+    gate.set(Progress::Failed(failure()));
+    assert_eq!((hits, used), (0, 1), "the slot may still be written");
+    eventually(|| cache.stats().tiers[0].used_blocks == 0);
+}
+
+#[test]
+fn fetches_on_a_busy_stream_wait_neither_for_it_nor_for_each_other() {
+    let (cache, gate) = (with_demoted_blocks(20), Gate::default());
+    let options = || FetchOptions::new().with_deadline(PATIENCE / 10);
+    let stream = Stream::new(gate.clone());
+    let queued = (0..19).map(|key| cache.fetch_with(&[key], options().on_stream(&stream)));
+    let mut leases: Vec<_> = queued.take_while(Result::is_ok).collect();
+    leases.push(cache.fetch_with(&[19], options()));
+    gate.open();
+    let hits = leases.iter().flatten().map(CacheLease::published);
+    assert_eq!(hits.sum::<usize>(), 20);
+}
+
+#[test]
+fn a_stream_that_fails_and_does_not_stop_keeps_its_blocks_but_nobody_waiting() {
+    let (cache, keys) = (in_memory(&[4]).build().unwrap(), chain(1, 3));
+    let gate = Gate::default();
+    drop(published_on(&cache, &keys, &gate));
+    gate.set(Progress::Failing(failure()));
+    cache.settle(PATIENCE / 10).unwrap();
+    assert_eq!(cache.fetch(&keys).unwrap().len(), 0);
+    let refused = cache.fetch_with(&keys, whole(&keys));
+    refusal(refused, ErrorKind::OutOfMemory, "leases hold 3");
+    gate.set(Progress::Failed(failure()));
+    eventually(|| cache.stats().leased_blocks == 0);
+}
+
+#[test]
+fn a_request_that_can_never_fit_waits_for_no_stream() {
+    let (cache, gate) = (in_memory(&[4]).build().unwrap(), Gate::default());
+    drop(published_on(&cache, &chain(1, 3), &gate));
+    let request = thread::spawn(move || cache.fetch_with(&[], whole(&chain(2, 5))));
+    eventually(|| request.is_finished());
+    gate.open();
+    let refused = request.join().unwrap();
+    refusal(refused, ErrorKind::OutOfMemory, "has room for 4");
+}
+
+#[test]
+fn a_clean_stop_writes_through_what_a_stream_was_still_writing() {
+    let (folder, keys, gate) = (folder(), chain(1, 3), Gate::default());
+    let open = || stored(8, folder.path(), 8).write_through(true).build();
+    let cache = open().unwrap();
+    drop(published_on(&cache, &keys, &gate));
+    thread::spawn(move || {
+        thread::sleep(Duration::from_millis(50));
+        gate.open();
+    });
+    drop(cache);
+    assert_eq!(serve(&open().unwrap(), &keys), 3);
 }

@@ -113,3 +113,38 @@ fn a_wait_for_other_leases_ends_at_its_deadline() {
         "leases hold 2",
     );
 }
+
+#[test]
+fn a_lease_that_has_had_its_turn_grows_ahead_of_the_requests_that_wait_for_it() {
+    let (cache, keys) = (in_memory(&[8]).build().unwrap(), chain(1, 2));
+    serve(&cache, &keys);
+    let mut running = cache.fetch_with(&keys, blocks(4)).unwrap();
+    let mut large = Box::pin(cache.fetch_async(&[], blocks(8)));
+    assert!(poll_once(large.as_mut()).is_pending());
+    eventually(|| cache.stats().waiting == 1);
+    running.alloc_with(1, Deadline::NOW).unwrap();
+    block_on(running.alloc_async(1, Deadline::NOW)).unwrap();
+
+    // This one took nothing, so it did not queue.
+    let mut late = cache.fetch(&keys).unwrap();
+    let refused = late.alloc_with(1, Deadline::NOW);
+    refusal(refused, ErrorKind::OutOfMemory, "earlier requests");
+    drop((running, late));
+    assert_eq!(block_on(large).unwrap().len(), 8);
+}
+
+#[test]
+fn a_duration_in_options_that_are_kept_counts_from_each_call() {
+    let cache = in_memory(&[2]).build().unwrap();
+    let _holder = cache.fetch_with(&[], blocks(2)).unwrap();
+    let options = blocks(1).with_deadline(Duration::from_millis(40));
+    for is_async in [false, false, true] {
+        let start = Instant::now();
+        let refused = match is_async {
+            false => cache.fetch_with(&[], options.clone()),
+            true => block_on(cache.fetch_async(&[], options.clone())),
+        };
+        refusal(refused, ErrorKind::OutOfMemory, "leases hold 2");
+        assert!(start.elapsed() >= Duration::from_millis(20));
+    }
+}
