@@ -7,6 +7,7 @@ mod fetch;
 mod fuzz;
 mod install_c;
 mod packages;
+mod python;
 mod shell;
 mod sim;
 mod test;
@@ -18,7 +19,9 @@ mod test_gpu;
 mod test_install;
 mod test_nixl;
 mod test_numa;
+mod test_python;
 mod test_release;
+mod test_torch;
 
 use std::process::ExitCode;
 
@@ -48,8 +51,12 @@ enum Task {
     TestDlpack,
     /// Build C and C++ programs on the installed library, and run them under AddressSanitizer
     TestC(test_c::Args),
+    /// Build the Python package in an environment of its own, check it and run its tests
+    TestPython(test_python::Args),
     /// Run a DataFusion sort under a budget that it shares with a cache
     TestDatafusion,
+    /// Run real PyTorch on our allocator, on real GPUs if there are any and otherwise on the simulated driver
+    TestTorch,
     /// Install the C library, its header and its pkg-config file
     InstallC(install_c::Args),
     /// Use the crates from outside the checkout
@@ -60,6 +67,8 @@ enum Task {
     Fuzz(fuzz::Args),
     /// Measure this library beside its peers
     Bench(bench::Args),
+    /// Measure allocating from Python beside NumPy's own allocator
+    BenchPython,
 }
 
 fn main() -> ExitCode {
@@ -74,12 +83,15 @@ fn main() -> ExitCode {
         Task::TestNixl => test_nixl::run(),
         Task::TestDlpack => test_dlpack::run(),
         Task::TestC(args) => test_c::run(&args),
+        Task::TestPython(args) => test_python::run(&args),
         Task::TestDatafusion => test_datafusion::run(),
+        Task::TestTorch => test_torch::run(),
         Task::InstallC(args) => install_c::run(&args),
         Task::TestInstall => test_install::run(),
         Task::TestRelease(args) => test_release::run(&args),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::BenchPython => bench::python::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

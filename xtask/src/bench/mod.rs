@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: this library beside its peers.
 
 mod peers;
+pub mod python;
 
 use std::env;
 use std::fs;
@@ -10,7 +11,7 @@ use anyhow::{Context, Result};
 
 use crate::{demo, shell};
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
     "device-pools",
     "c",
     "streams",
@@ -19,6 +20,7 @@ const NAMES: [&str; 15] = [
     "blocks",
     "copy",
     "disk",
+    "load",
     "kv",
     "kv-slow-disk",
     "cache",
