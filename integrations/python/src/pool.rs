@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 use crate::arguments::{Count, Limit, deadline_if_waiting};
 use crate::budget::Budget;
 use crate::buffer::Buffer;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, exception};
 use crate::record::record;
 use crate::region::{Owner, SharedRegion};
 use crate::wait::{self, DropDetached};
@@ -76,7 +76,7 @@ impl Pool {
         self.stack()?.tracker().ok_or_else(missing)
     }
 
-    /// Allocates without the GIL, for a request that may wait.
+    /// Allocates without the GIL.
     #[inline(never)]
     fn alloc_detached(
         &self,
@@ -157,16 +157,20 @@ impl Pool {
         timeout: Option<f64>,
     ) -> PyResult<Buffer> {
         let memory = self.stack()?.memory();
-        let request = Request::new(nbytes.0).with_label(label.map_or(Label::NONE, Label::new));
-        let request = if zeroed { request.zeroed() } else { request };
-        if let Err(too_large) = request.check() {
+        if let Err(too_large) = Request::new(nbytes.0).check() {
             return Err(PyMemoryError::new_err(too_large.to_string()));
         }
-        let block = match deadline_if_waiting(timeout)? {
-            // Taking the GIL back can cost another thread's whole time slice.
-            None if self.never_waits && !zeroed => memory.alloc_with(request),
-            deadline => self.alloc_detached(py, request, deadline)?,
-        };
+        // Taking the GIL back can cost another thread's whole time slice. This path shares no
+        // value with the other, so that its request is a constant and its block is moved once.
+        if self.never_waits && !zeroed && label.is_none() && timeout == Some(0.0) {
+            return match memory.alloc(nbytes.0) {
+                Ok(block) => Ok(Buffer::new(SharedRegion::new(Owner::Block(block), None))),
+                Err(error) => Err(exception(error)),
+            };
+        }
+        let request = Request::new(nbytes.0).with_label(label.map_or(Label::NONE, Label::new));
+        let request = if zeroed { request.zeroed() } else { request };
+        let block = self.alloc_detached(py, request, deadline_if_waiting(timeout)?)?;
         let owner = Owner::Block(block.or_raise()?);
         Ok(Buffer::new(SharedRegion::new(owner, self.gpu)))
     }

@@ -24,7 +24,7 @@ pub(crate) struct SharedRegion(Arc<(Owner, Option<Gpu>)>);
 
 impl SharedRegion {
     /// `gpu` is that of device or pinned memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(owner: Owner, gpu: Option<Gpu>) -> Self {
         Self(Arc::new((owner, gpu)))
     }
