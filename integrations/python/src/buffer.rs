@@ -13,11 +13,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMemoryView, PyTuple};
 
 use crate::arguments::Count;
-use crate::closable::Closable;
 use crate::dlpack;
 use crate::errors::OrRaise;
 use crate::foreign_work::Consumer;
 use crate::region::SharedRegion;
+use crate::wait::DropDetached;
 
 /// The bounds of the host memory that a copy with no direct route goes through.
 const STAGING_BYTES: (usize, usize) = (64 << 10, 8 << 20);
@@ -26,49 +26,54 @@ const STAGING_BYTES: (usize, usize) = (64 << 10, 8 << 20);
 ///
 /// Other libraries get a view, with no copy, by the buffer protocol, DLPack or the CUDA array
 /// interface.
-#[pyclass(module = "hetmem", frozen)]
-pub(crate) struct Buffer(Closable<SharedRegion>);
+// One word, since PyO3 moves the value several times. A lock beside it would slow `alloc`.
+#[pyclass(module = "hetmem")]
+pub(crate) struct Buffer(Option<SharedRegion>);
 
 impl Buffer {
     #[inline]
     pub(crate) fn new(region: SharedRegion) -> Self {
-        Self(Closable::new(region))
-    }
-
-    fn region(&self) -> PyResult<SharedRegion> {
-        self.0.get("the buffer has been released")
+        Self(Some(region))
     }
 }
 
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        self.0.close_if(|region| !region.has_gpu());
+        if let Some(on_gpu) = self.0.take_if(|region| region.has_gpu()) {
+            drop(DropDetached::new(on_gpu));
+        }
     }
+}
+
+/// Calls work on a clone, so one thread can release the buffer while another waits.
+fn region_of(buffer: &Bound<'_, Buffer>) -> PyResult<SharedRegion> {
+    let region = buffer.borrow().0.clone();
+    region.ok_or_else(|| PyValueError::new_err("the buffer has been released"))
 }
 
 #[pymethods]
 impl Buffer {
     /// The size in bytes.
     #[getter]
-    fn nbytes(&self) -> PyResult<usize> {
-        Ok(self.region()?.span().size())
+    fn nbytes(this: &Bound<'_, Self>) -> PyResult<usize> {
+        Ok(region_of(this)?.span().size())
     }
 
-    fn __len__(&self) -> PyResult<usize> {
-        self.nbytes()
+    fn __len__(this: &Bound<'_, Self>) -> PyResult<usize> {
+        Self::nbytes(this)
     }
 
     /// Whether it is a published block of a cache, which must not be written.
     #[getter]
-    fn readonly(&self) -> PyResult<bool> {
-        Ok(self.region()?.is_read_only())
+    fn readonly(this: &Bound<'_, Self>) -> PyResult<bool> {
+        Ok(region_of(this)?.is_read_only())
     }
 
     /// The address of the first byte, or on disk its offset in the file. It keeps nothing alive.
     #[getter]
-    fn address(&self) -> PyResult<usize> {
-        let region = self.region()?;
+    fn address(this: &Bound<'_, Self>) -> PyResult<usize> {
+        let region = region_of(this)?;
         region.note_consumer(Consumer::Unknown).or_raise()?;
         Ok(region.span().addr())
     }
@@ -77,12 +82,12 @@ impl Buffer {
     #[pyo3(signature = (nbytes=None, *, offset=Count(0)))]
     #[pyo3(text_signature = "($self, nbytes=None, *, offset=0)")]
     fn read<'py>(
-        &self,
+        this: &Bound<'_, Self>,
         py: Python<'py>,
         nbytes: Option<Count>,
         offset: Count,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let region = self.region()?;
+        let region = region_of(this)?;
         let rest = region.span().size().saturating_sub(offset.0);
         let size = nbytes.map_or(rest, |nbytes| nbytes.0);
         let part = region.part(offset.0, size).or_raise()?;
@@ -96,14 +101,14 @@ impl Buffer {
     /// object with the buffer protocol, such as `bytes` or a NumPy array.
     #[pyo3(signature = (data, *, offset=Count(0)))]
     #[pyo3(text_signature = "($self, data, *, offset=0)")]
-    fn write(&self, data: &Bound<'_, PyAny>, offset: Count) -> PyResult<()> {
-        let (py, mut region) = (data.py(), self.region()?);
+    fn write(this: &Bound<'_, Self>, data: &Bound<'_, PyAny>, offset: Count) -> PyResult<()> {
+        let (py, mut region) = (data.py(), region_of(this)?);
         if region.is_read_only() {
             return Err(PyValueError::new_err("a published block is read-only"));
         }
         region.settle(py)?;
         if let Ok(other) = data.cast::<Self>() {
-            let source = other.get().region()?;
+            let source = region_of(other)?;
             source.settle(py)?;
             return py
                 .detach(move || write(&source, &mut region, offset.0))
@@ -121,8 +126,9 @@ impl Buffer {
     }
 
     /// Gives up this handle now. Views that were made from it stay valid, and keep the memory.
-    fn release(&self) {
-        self.0.close();
+    fn release(this: &Bound<'_, Self>) {
+        let held = Self(this.borrow_mut().0.take());
+        drop(held);
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -130,12 +136,12 @@ impl Buffer {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.release();
+    fn __exit__(this: &Bound<'_, Self>, _exception: &Bound<'_, PyTuple>) {
+        Self::release(this);
     }
 
-    fn __repr__(&self) -> String {
-        match self.region() {
+    fn __repr__(this: &Bound<'_, Self>) -> String {
+        match region_of(this) {
             Ok(region) => format!("<hetmem.Buffer of {:?}>", region.span()),
             Err(_) => "<released hetmem.Buffer>".to_owned(),
         }
@@ -148,7 +154,7 @@ impl Buffer {
     ) -> PyResult<()> {
         // SAFETY: Python passes a view to fill, whose `obj` must be null after a failure.
         unsafe { (*view).obj = ptr::null_mut() };
-        let region = this.get().region()?;
+        let region = region_of(&this)?;
         let span = region.span();
         span.check_process("view a buffer").or_raise()?;
         if !span.access().is_addressable() {
@@ -170,7 +176,7 @@ impl Buffer {
         Ok(())
     }
 
-    unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {
+    unsafe fn __releasebuffer__(_this: &Bound<'_, Self>, view: *mut ffi::Py_buffer) {
         // SAFETY: Python releases each view of `__getbuffer__` once, with `internal` unchanged.
         drop(unsafe { Box::from_raw((*view).internal.cast::<SharedRegion>()) });
     }
@@ -178,14 +184,14 @@ impl Buffer {
     /// Exports the bytes as a tensor of `uint8` with one dimension. It never copies.
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(
-        &self,
+        this: &Bound<'_, Self>,
         py: Python<'py>,
         stream: Option<i64>,
         max_version: Option<(u32, u32)>,
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let region = self.region()?;
+        let region = region_of(this)?;
         let device = dlpack::device(&region)?;
         if copy == Some(true) || dl_device.is_some_and(|asked| asked != device) {
             return Err(PyBufferError::new_err(format!(
@@ -197,14 +203,17 @@ impl Buffer {
     }
 
     /// DLPack's device type, and the device's number.
-    fn __dlpack_device__(&self) -> PyResult<(i32, i32)> {
-        dlpack::device(&self.region()?)
+    fn __dlpack_device__(this: &Bound<'_, Self>) -> PyResult<(i32, i32)> {
+        dlpack::device(&region_of(this)?)
     }
 
     /// Version 3 of the CUDA array interface. Only memory on a CUDA device has it.
     #[getter]
-    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let region = self.region()?;
+    fn __cuda_array_interface__<'py>(
+        this: &Bound<'_, Self>,
+        py: Python<'py>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let region = region_of(this)?;
         let span = region.span();
         if !matches!(span.kind(), StorageKind::Device(_)) {
             return Err(PyAttributeError::new_err(

@@ -1,6 +1,6 @@
 //! The content of an object that can be given up before the garbage collector gets to it.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use memory_core::internal::lock;
 use pyo3::exceptions::PyValueError;
@@ -13,7 +13,6 @@ use crate::wait::DropDetached;
 pub(crate) struct Closable<T: Send>(Mutex<Option<DropDetached<T>>>);
 
 impl<T: Clone + Send> Closable<T> {
-    #[inline]
     pub(crate) fn new(value: T) -> Self {
         Self(Mutex::new(Some(DropDetached::new(value))))
     }
@@ -27,15 +26,5 @@ impl<T: Clone + Send> Closable<T> {
     pub(crate) fn close(&self) {
         let value = lock(&self.0).take();
         drop(value);
-    }
-
-    /// Drops the value without giving up the GIL, if `is_quick` says that this cannot wait.
-    #[inline]
-    pub(crate) fn close_if(&mut self, is_quick: impl FnOnce(&T) -> bool) {
-        let slot = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
-        drop(
-            slot.take_if(|it| is_quick(it))
-                .map(DropDetached::into_inner),
-        );
     }
 }

@@ -78,16 +78,12 @@ pub(crate) fn on_thread<T: Send + 'static>(
     }
 }
 
-/// A field of a class, which is dropped without the GIL because that may wait for a GPU or a disk.
+/// A value that is dropped without the GIL because that may wait for a GPU or a disk.
 pub(crate) struct DropDetached<T: Send>(Option<T>);
 
 impl<T: Send> DropDetached<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(Some(value))
-    }
-
-    pub(crate) fn into_inner(mut self) -> T {
-        self.0.take().expect("only the end of the value empties it")
     }
 }
 
@@ -95,22 +91,17 @@ impl<T: Send> Deref for DropDetached<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.0
-            .as_ref()
-            .expect("only the end of the value empties it")
+        self.0.as_ref().expect("only `drop` empties it")
     }
 }
 
 impl<T: Send> DerefMut for DropDetached<T> {
     fn deref_mut(&mut self) -> &mut T {
-        self.0
-            .as_mut()
-            .expect("only the end of the value empties it")
+        self.0.as_mut().expect("only `drop` empties it")
     }
 }
 
 impl<T: Send> Drop for DropDetached<T> {
-    #[inline]
     fn drop(&mut self) {
         if let Some(value) = self.0.take() {
             Python::try_attach(|py| py.detach(|| drop(value)));
