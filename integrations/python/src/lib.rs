@@ -6,6 +6,7 @@ mod buffer;
 mod cache;
 mod cache_lease;
 mod closable;
+mod cupy;
 mod discovery;
 mod dlpack;
 mod errors;
@@ -14,6 +15,7 @@ mod numpy;
 mod pool;
 mod record;
 mod region;
+mod torch;
 mod wait;
 
 use pyo3::prelude::*;
@@ -40,5 +42,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(numpy::set_numpy_handler, module)?)?;
     module.add_class::<pool::Pool>()?;
     module.add_class::<pool::PoolStats>()?;
+    cupy::add_to(module)?;
+    torch::add_to(module)?;
     Ok(())
 }

@@ -71,6 +71,15 @@ impl Pool {
         Ok(&self.stack)
     }
 
+    /// Fails unless this is a CUDA device's own memory, which `user` needs.
+    pub(crate) fn cuda_device(&self, user: &str) -> PyResult<Gpu> {
+        let is_cuda = matches!(self.backend, BackendName::Cuda(_));
+        self.gpu.filter(|_| is_cuda).ok_or_else(|| {
+            let message = format!("{user} needs a pool on cuda:N, not on {}", self.backend);
+            PyValueError::new_err(message)
+        })
+    }
+
     fn tracker(&self) -> PyResult<&Tracker<Memory<memory_pool::Pool>>> {
         let missing = || PyValueError::new_err("the pool has no tracker; make it with track=True");
         self.stack()?.tracker().ok_or_else(missing)
