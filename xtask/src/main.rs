@@ -56,7 +56,7 @@ enum Task {
     /// Run a DataFusion sort under a budget that it shares with a cache
     TestDatafusion,
     /// Run real PyTorch on our allocator, on real GPUs if there are any and otherwise on the simulated driver
-    TestTorch,
+    TestTorch(test_torch::Args),
     /// Install the C library, its header and its pkg-config file
     InstallC(install_c::Args),
     /// Use the crates from outside the checkout
@@ -85,7 +85,7 @@ fn main() -> ExitCode {
         Task::TestC(args) => test_c::run(&args),
         Task::TestPython(args) => test_python::run(&args),
         Task::TestDatafusion => test_datafusion::run(),
-        Task::TestTorch => test_torch::run(),
+        Task::TestTorch(args) => test_torch::run(&args),
         Task::InstallC(args) => install_c::run(&args),
         Task::TestInstall => test_install::run(),
         Task::TestRelease(args) => test_release::run(&args),

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell;
+use crate::{shell, test_torch};
 
 /// Each program's name in the build and in the bundle.
 const PROGRAMS: [(&str, &str); 4] = [
@@ -23,7 +23,7 @@ pub struct Args {
     /// Fail where there is no real GPU
     #[arg(long, conflicts_with = "bundle")]
     require_hardware: bool,
-    /// Write release binaries and `run.sh` to DIR, for a GPU machine without Rust, and run nothing
+    /// Write release binaries, PyTorch's tests and `run.sh` to DIR, for a GPU machine without Rust, and run nothing
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
     /// Run only the tests whose name contains this
@@ -33,7 +33,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     if let Some(folder) = &args.bundle {
-        let bytes = assemble(folder, true)?;
+        assemble(folder, true)?;
+        test_torch::assemble(&folder.join("pytorch"), "release")?;
+        let bytes = bytes_in(folder)?;
         ensure!(
             bytes < MOST_BUNDLE_BYTES,
             "the bundle has grown to {bytes} bytes"
@@ -60,8 +62,15 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Builds the programs and copies them to `folder`. Returns their size.
-fn assemble(folder: &Path, release: bool) -> Result<u64> {
+fn bytes_in(path: &Path) -> Result<u64> {
+    match path.is_dir() {
+        true => (fs::read_dir(path)?.map(|entry| bytes_in(&entry?.path()))).sum(),
+        false => Ok(path.metadata()?.len()),
+    }
+}
+
+/// Builds the programs and copies them to `folder`.
+fn assemble(folder: &Path, release: bool) -> Result<()> {
     let mut build = shell::cargo(
         "build --package gpu-suite --package memory-pool --features memory-pool/cli --bins --test gpu",
     );
@@ -86,8 +95,8 @@ fn assemble(folder: &Path, release: bool) -> Result<u64> {
         }
     }
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
-    let copy = |(from, name): (PathBuf, &str)| {
-        fs::copy(from, folder.join(name)).with_context(|| format!("cannot write {name}"))
-    };
-    files.into_iter().map(copy).sum()
+    for (from, name) in files {
+        fs::copy(from, folder.join(name)).with_context(|| format!("cannot write {name}"))?;
+    }
+    Ok(())
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::python::Environment;
 use crate::{fetch, shell};
 
-pub const TORCH: &str = "torch==2.16.0";
+const TORCH: &str = "torch==2.16.0";
 /// What PyTorch needs beside NVIDIA's packages.
 const NEEDS: [&str; 8] = [
     "filelock",
@@ -41,6 +41,11 @@ const LIBRARIES: [(&str, &str); 12] = [
     ("libnvrtc.so.13", "@libnvrtc."),
     ("libnvshmem_host.so.3", "@NVSHMEM"),
 ];
+
+/// An environment with PyTorch as its users install it, and `packages`.
+pub fn with_nvidias_libraries(packages: &[&str]) -> Result<Environment> {
+    Environment::with("torch-gpu", &[&[TORCH], &NEEDS[..], packages].concat())
+}
 
 /// An environment with PyTorch and `packages`, in which stand-ins take the place of NVIDIA's
 /// gigabytes of libraries. The CPU's kernels work as usual. On the simulated driver, so do

@@ -220,7 +220,9 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream, enum cudaStreamCaptureStatus *, uns
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
         cudaGraph_t *graph, const cudaGraphNode_t **dependencies, const cudaGraphEdgeData **edges, size_t *count) {
-    return IN_CONTEXT(cuStreamGetCaptureInfo_v2, stream, status, id, graph, dependencies, count);
+    if (graph) *graph = NULL;
+    if (count) *count = 0;
+    return IN_CONTEXT(cuStreamGetCaptureInfo_v2, stream, status, id, NULL, NULL, NULL);
 }
 
 // A simulated graph has no nodes. PyTorch asks only so that it can warn of an empty graph.

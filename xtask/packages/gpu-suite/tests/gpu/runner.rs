@@ -74,7 +74,7 @@ fn a_benchmark_that_fails_does_not_stop_the_others(_: &Rig) -> Result<()> {
 
 fn the_benchmarks_run_after_a_failure_and_it_still_counts(_: &Rig) -> Result<()> {
     let folder = env::temp_dir().join(format!("gpu-bundle-{}", process::id()));
-    fs::create_dir(&folder).expect("the folder is new");
+    fs::create_dir_all(folder.join("pytorch")).expect("the folder is writable");
     let write = |name: &str, text: &str| {
         let path = folder.join(name);
         fs::write(&path, text).expect("the folder is writable");
@@ -82,13 +82,15 @@ fn the_benchmarks_run_after_a_failure_and_it_still_counts(_: &Rig) -> Result<()>
     };
     write("run.sh", include_str!("../../run.sh"));
     write("gpu-list", "#!/bin/sh\necho cuda:0 A card");
-    let outcomes = [(0, 0), (101, 0), (0, 1)].map(|(suite, bench)| {
+    let statuses = [(0, 0, 0), (101, 0, 0), (0, 1, 0), (0, 0, 1)];
+    let outcomes = statuses.map(|(suite, pytorch, bench)| {
+        write("pytorch/run.sh", &format!("exit {pytorch}"));
         write("gpu-suite", &format!("#!/bin/sh\nexit {suite}"));
         write("gpu-bench", &format!("#!/bin/sh\necho timed\nexit {bench}"));
         let (passed, text) = outcome(&mut Command::new(folder.join("run.sh")));
         (passed, text.contains("timed"))
     });
     fs::remove_dir_all(&folder).expect("the folder is ours");
-    assert_eq!(outcomes, [(true, true), (false, true), (false, true)]);
+    assert_eq!(outcomes, statuses.map(|it| (it == (0, 0, 0), true)));
     Ok(())
 }
