@@ -6,7 +6,6 @@ import os
 import traceback
 
 import pytest
-
 import torch
 
 MIB = 1 << 20

@@ -8,8 +8,8 @@ import gc
 import weakref
 from types import SimpleNamespace
 
-import hetmem
 import pytest
+import torch
 from rig import (
     MIB,
     copy_slowly,
@@ -21,7 +21,7 @@ from rig import (
     values,
 )
 
-import torch
+import hetmem
 
 cupy = pytest.importorskip("cupy")
 

@@ -1,10 +1,10 @@
 """CUDA graphs, where hetmem is PyTorch's whole allocator."""
 
 import pytest
-from hetmem.torch import install, stats
+import torch
 from rig import MIB, delay, empty, filled, overwrite_free_memory, values
 
-import torch
+from hetmem.torch import install, stats
 
 SIZE = 8 * MIB
 

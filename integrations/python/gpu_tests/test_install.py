@@ -4,9 +4,8 @@ import ctypes
 import os
 import threading
 
-import hetmem
 import pytest
-from hetmem.torch import install, reset_peak, stats
+import torch
 from rig import (
     MIB,
     add_one,
@@ -20,7 +19,8 @@ from rig import (
     values,
 )
 
-import torch
+import hetmem
+from hetmem.torch import install, reset_peak, stats
 
 
 def test_tensors_come_from_the_pool_and_keep_their_bytes():

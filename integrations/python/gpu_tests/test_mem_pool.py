@@ -1,12 +1,12 @@
 """A pool beneath PyTorch's own allocator, as a `MemPool`."""
 
-import hetmem
 import pytest
-from hetmem.torch import mem_pool, sleep, wake
+import torch
 from rig import MIB, add_one, copy_slowly, empty, filled, is_simulated, need_two_devices, values
 from torch.cuda import use_mem_pool
 
-import torch
+import hetmem
+from hetmem.torch import mem_pool, sleep, wake
 
 
 def test_tensors_come_from_the_pool_and_pytorchs_statistics_work():

@@ -5,12 +5,12 @@ import subprocess
 import sys
 from contextlib import nullcontext
 
-import hetmem
 import pytest
-from hetmem.torch import install, mem_pool, stats
+import torch
 from rig import TIMEOUT, filled, in_new_process, values
 
-import torch
+import hetmem
+from hetmem.torch import install, mem_pool, stats
 
 PROGRAM = """
 import ctypes, threading, torch, hetmem, hetmem.torch

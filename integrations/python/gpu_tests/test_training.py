@@ -7,12 +7,12 @@ import statistics
 import time
 from contextlib import ExitStack
 
-import hetmem
-import hetmem.torch
 import pytest
+import torch
 from rig import MIB, in_new_process, is_simulated
 
-import torch
+import hetmem
+import hetmem.torch
 
 ALLOCATORS = ["pytorch", "install", "mem_pool"]
 WIDTH, MOST_ROWS, WARM_UP = 512, 4096, 3

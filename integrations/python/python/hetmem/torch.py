@@ -6,6 +6,7 @@ from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
+
 from hetmem import _native
 from hetmem._native import Error, Pool, TorchStats
 
