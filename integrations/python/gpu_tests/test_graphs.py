@@ -126,7 +126,7 @@ def test_graphs_that_share_a_pool_share_their_temporaries(named_by):
     assert (values(first_output), values(second_output)) == ({1}, {2})
 
     del first, first_output
-    torch.cuda.empty_cache()
+    assert reserved_after_empty_cache() >= 5 * SIZE
     assert second_address not in overwrite_free_memory(zeros)
     second.replay()
     assert values(second_output) == {2}

@@ -82,7 +82,7 @@ def test_a_free_waits_for_the_stream_of_the_allocation():
         source = filled(1)
         copy_slowly(target, source)
     del source
-    empty().copy_(zeros)
+    overwrite_free_memory(zeros)
     torch.cuda.synchronize()
     assert values(target) == {1}
 

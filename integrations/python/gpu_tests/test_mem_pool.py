@@ -117,16 +117,15 @@ def test_a_graph_takes_its_memory_from_the_pool():
 
 def test_dropping_a_mem_pool_does_not_break_a_capture():
     pool, source = hetmem.Pool("cuda:0"), filled(1)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), use_mem_pool(mem_pool(pool)):
-        output = source.clone()
-    with torch.cuda.graph(other := torch.cuda.CUDAGraph()):
+    with use_mem_pool(unrelated := mem_pool(pool)):
+        empty()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        del unrelated
         with use_mem_pool(mem_pool(pool)):
-            output.copy_(source.clone())
-        source.copy_(output)
+            output = source.clone()
     graph.replay()
-    other.replay()
     assert values(output) == {1}
-    del graph, other, output
+    del graph, output
     mem_pool(pool)
     torch.cuda.empty_cache()
     assert pool.stats().live_bytes == 0

@@ -20,7 +20,7 @@ with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool_id):
     output = source.clone().clone()
 graph.replay()
 source.record_stream(torch.cuda.Stream())
-# PyTorch keeps this product's workspace in a static, which is freed after the interpreter.
+# A product makes PyTorch allocate a workspace of its own.
 product = source @ source
 
 # Some objects go during the last collection of cycles, and some never go.
