@@ -75,26 +75,18 @@ def test_record_stream_ignores_memory_that_is_not_from_the_allocator():
     assert values(view) == {3}
 
 
-def test_a_free_waits_for_the_stream_of_the_allocation():
+@pytest.mark.parametrize("reader", ["first", "current"])
+def test_a_free_waits_for_the_first_stream_and_the_current_one(reader):
     install()
     target, zeros = empty(), filled(0)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    streams = {"first": torch.cuda.Stream(), "current": torch.cuda.current_stream()}
+    with torch.cuda.stream(streams["first"]):
         source = filled(1)
+    with torch.cuda.stream(streams[reader]):
         copy_slowly(target, source)
     del source
     overwrite_free_memory(zeros)
     torch.cuda.synchronize()
-    assert values(target) == {1}
-
-
-def test_a_free_waits_for_the_current_stream_without_record_stream():
-    install()
-    target, zeros = empty(), filled(0)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        source = filled(1)
-    copy_slowly(target, source)
-    del source
-    overwrite_free_memory(zeros)
     assert values(target) == {1}
 
 
