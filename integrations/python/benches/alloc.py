@@ -20,10 +20,13 @@ class Row(NamedTuple):
     numpy_uses_pool: bool = False
 
 
+USUAL = "numpy.empty(1 << 20, numpy.uint8)"
+# With the function and the element type looked up in advance.
 EMPTY = "empty(1 << 20, uint8)"
 ROWS = [
-    Row("`pool.alloc` of 1 MiB", "pool.alloc(1 << 20)", EMPTY),
-    Row("The same under a budget", "budgeted.alloc(1 << 20)", EMPTY),
+    Row("`pool.alloc` of 1 MiB, both calls as usually written", "pool.alloc(1 << 20)", USUAL),
+    Row("The same, with every name looked up in advance", "alloc(1 << 20)", EMPTY),
+    Row("The same, with the pool under a budget", "budgeted_alloc(1 << 20)", EMPTY),
     Row("`numpy.empty` of 1 MiB from a pool", EMPTY, EMPTY, True),
     Row("`numpy.empty` of 64 B from a pool", "empty(64, uint8)", "empty(64, uint8)", True),
     Row("`a + a` of 64 MiB from a pool", "large + large", "large + large", True),
@@ -34,9 +37,10 @@ def main() -> None:
     pool = hetmem.Pool("host")
     names = {
         "pool": pool,
-        "budgeted": hetmem.Pool("host", budget=hetmem.Budget("host", "1GiB")),
+        "alloc": pool.alloc,
+        "budgeted_alloc": hetmem.Pool("host", budget=hetmem.Budget("host", "1GiB")).alloc,
+        "numpy": numpy,
         "empty": numpy.empty,
-        # An instance, which NumPy need not look up as it would a type.
         "uint8": numpy.dtype(numpy.uint8),
         "large": numpy.ones(8 << 20),
     }
