@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import time
 import timeit
 from typing import NamedTuple
 
@@ -47,7 +48,8 @@ def main() -> None:
 
     def seconds(statement: str, count: int, numpy_uses_pool: bool = False) -> float:
         with hetmem.numpy.use(pool) if numpy_uses_pool else contextlib.nullcontext():
-            return timeit.timeit(statement, globals=names, number=count) / count
+            timer = timeit.Timer(statement, timer=time.process_time, globals=names)
+            return timer.timeit(count) / count
 
     print("| Work | Ours | NumPy's own | Ratio (quartiles) |\n|---|--:|--:|---|")
     for row in ROWS:
