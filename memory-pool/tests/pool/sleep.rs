@@ -12,6 +12,8 @@ use memory_host::HostBackend;
 use memory_pool::prelude::*;
 use memory_pool::{AddressAllocator, ArenaAllocator, Growth, Pool, TensorBlockPool};
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource, Tracker};
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use crate::device::{Device, stream};
 use crate::executor::start;
@@ -385,4 +387,53 @@ fn other_threads_either_stop_a_sleep_or_are_refused() {
         assert_eq!(held, [0; 200]);
         assert_patterned(&blocks);
     });
+}
+
+#[test]
+fn any_layout_of_blocks_survives_sleeps_frees_and_failed_wakes() -> Result<()> {
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let mut below = |bound: usize| random.next_u32() as usize % bound;
+    for round in 0..12 {
+        let upstream = match round % 4 {
+            0 => Memory::new(DiskBackend::new(std::env::temp_dir())?).erased(),
+            _ => host(),
+        };
+        let faults = Faults::new();
+        let builder = Pool::builder(Faulty::new(upstream, &faults)).growth(Growth::Pages);
+        // So small a limit makes small ranges of addresses, and large alignments need several.
+        let pool = Memory::new(builder.limit((1 + round % 3) * 2 * MIB).build()?);
+        let mut live: Vec<(Block, Vec<u8>)> = Vec::new();
+        for _ in 0..10 {
+            for _ in 0..below(12) {
+                let most = [300, 300 * KIB][below(2)];
+                let request = Request::new(1 + below(most));
+                if let Ok(block) = pool.alloc_with(request.with_align(1 << below(25))) {
+                    let bytes = pattern(&block);
+                    live.push((patterned(block), bytes));
+                }
+            }
+            if let Some((block, bytes)) = live.first_mut() {
+                bytes.truncate(1 + below(bytes.len()));
+                block.resize(bytes.len())?;
+            }
+            // SAFETY: until the pool has woken, blocks are only dropped.
+            let mut asleep = unsafe { pool.sleep_unchecked(Some(&host())) }?;
+            live.retain(|_| below(3) > 0);
+            faults.fail_nth(below(4) as u64);
+            while let Err(failed) = asleep.wake(Deadline::NOW) {
+                assert_eq!(faults.held_bytes(), 0);
+                asleep = failed.into_buffers().unwrap();
+            }
+            faults.fail_nth(0);
+            assert_eq!(faults.held_bytes(), pool.stats().reserved_bytes);
+            for (block, bytes) in &live {
+                let mut found = vec![0u8; block.size()];
+                block.read_at(0, &mut found)?;
+                assert!(found == *bytes, "{block:?} in round {round}");
+            }
+        }
+        drop((live, pool));
+        assert!(faults.is_clean());
+    }
+    Ok(())
 }
