@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::{io, ptr};
 
+use crate::bounce::BounceBuffer;
 use crate::file::DiskFile;
 use crate::plan::{Direction, Operation, Route};
 use crate::sys::retry_on_eintr;
@@ -18,7 +19,7 @@ pub(crate) unsafe fn run(
     file: &DiskFile,
     direction: Direction,
     operation: &mut Operation,
-    bounce: &mut Vec<u8>,
+    bounce: &mut BounceBuffer,
 ) -> io::Result<()> {
     let sector = file.geometry().alignment.sector;
     // SAFETY: each callee asks of the segments only what this function's caller promised.
@@ -79,16 +80,12 @@ unsafe fn run_bounced(
     file: &DiskFile,
     direction: Direction,
     operation: &Operation,
-    bounce: &mut Vec<u8>,
+    bounce: &mut BounceBuffer,
 ) -> io::Result<()> {
     let sector = file.geometry().alignment.sector;
     let lead = operation.offset % sector;
     let start = operation.offset - lead;
-    let sectors = aligned(
-        bounce,
-        (lead + operation.len).next_multiple_of(sector),
-        sector,
-    )?;
+    let sectors = bounce.get((lead + operation.len).next_multiple_of(sector), sector)?;
     let wanted = lead..lead + operation.len;
 
     if direction == Direction::Read {
@@ -144,14 +141,4 @@ pub(crate) fn move_sectors(
     let sector = file.geometry().alignment.sector;
     // SAFETY: the one segment is `bytes`, which is borrowed uniquely for the whole call.
     unsafe { run_in_place(file.handle(), sector, direction, &mut operation) }
-}
-
-/// `len` bytes of `buffer` at a multiple of `align`. Bytes that it has to add are zero.
-pub(crate) fn aligned(buffer: &mut Vec<u8>, len: usize, align: usize) -> io::Result<&mut [u8]> {
-    if let Some(more) = (len + align).checked_sub(buffer.len()) {
-        buffer.try_reserve_exact(more)?;
-        buffer.resize(len + align, 0);
-    }
-    let skip = buffer.as_ptr().addr().wrapping_neg() % align;
-    Ok(&mut buffer[skip..][..len])
 }

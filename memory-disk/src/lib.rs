@@ -25,6 +25,7 @@
 
 mod backend;
 mod blocking;
+mod bounce;
 mod engine;
 mod file;
 mod mapped;

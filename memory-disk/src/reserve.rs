@@ -11,7 +11,8 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{Whence, lseek};
 
-use crate::blocking::{aligned, move_sectors};
+use crate::blocking::move_sectors;
+use crate::bounce::aligned;
 use crate::file::{DiskFile, NAME};
 use crate::mode::Fallback;
 use crate::plan::Direction;

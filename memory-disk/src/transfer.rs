@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use memory_core_handles::{Error, ErrorKind, Fence, Move, Need, Result, Span, Stream, Transfer};
 
-use crate::blocking::aligned;
+use crate::bounce::aligned;
 use crate::engine::{Caller, Engine};
 use crate::file::{DiskFile, NAME};
 use crate::mode::{Fallback, IoMode};

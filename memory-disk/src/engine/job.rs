@@ -13,6 +13,7 @@ use memory_core_handles::internal::{ForkStamp, lock, wake_all};
 use memory_core_handles::{Deadline, Error, ErrorKind, Progress, Signal};
 
 use crate::blocking;
+use crate::bounce::BounceBuffer;
 use crate::file::DiskFile;
 use crate::plan::{Direction, Operation};
 
@@ -80,7 +81,7 @@ unsafe impl Signal for Completion {
             && let Some(job) = state.only_job.take()
         {
             drop(state);
-            job.run(&mut Vec::new());
+            job.run(&mut BounceBuffer::default());
             state = lock(&self.state);
         }
         self.wait_in(state, deadline).progress.clone()
@@ -209,7 +210,7 @@ impl Job {
     }
 
     /// Does the job on this thread, unless its batch has failed already.
-    pub(super) fn run(mut self, bounce: &mut Vec<u8>) {
+    pub(super) fn run(mut self, bounce: &mut BounceBuffer) {
         if self.batch.first_error.get().is_some() {
             return;
         }

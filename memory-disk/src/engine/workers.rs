@@ -9,6 +9,7 @@ use memory_core_handles::internal::lock;
 use nix::sys::signal::{SigSet, Signal};
 
 use super::job::QueuedJob;
+use crate::bounce::BounceBuffer;
 
 /// Also the queue depth that the device sees where io_uring is blocked.
 const MAX_THREADS: usize = 32;
@@ -74,7 +75,7 @@ impl Workers {
     }
 
     fn serve(&self, idle_timeout: Duration) {
-        let mut bounce = Vec::new();
+        let mut bounce = BounceBuffer::default();
         while let Some(queued) = self.next(idle_timeout) {
             if let Some(job) = queued.into_job() {
                 job.run(&mut bounce);
