@@ -73,7 +73,14 @@ fn ours(path: &Path, Job { block, write }: Job, in_flight: usize) -> Result<f64>
 }
 
 /// Microseconds for each MiB of the first `size` bytes. `pattern` is fio's `rw`, such as `randread`.
-pub fn fio(path: &Path, pattern: &str, block: usize, size: usize, in_flight: usize) -> Result<f64> {
+pub fn fio(
+    path: &Path,
+    pattern: &str,
+    block: usize,
+    size: usize,
+    in_flight: usize,
+    huge_pages: bool,
+) -> Result<f64> {
     let direction = pattern.trim_start_matches("rand");
     let output = Command::new("fio")
         .args([
@@ -88,6 +95,8 @@ pub fn fio(path: &Path, pattern: &str, block: usize, size: usize, in_flight: usi
             format!("--size={size}"),
         ])
         .arg(format!("--iodepth={}", in_flight / block))
+        // fio's buffers come from `malloc`, which this makes ask for transparent huge pages.
+        .envs(huge_pages.then_some(("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")))
         .arg("--filename")
         .arg(path)
         .output()?;
@@ -145,7 +154,7 @@ pub fn run(report: &mut Report) -> Result<()> {
             let job = Job { block, write };
             let our_depth = best_depth(|bytes| ours(path, job, bytes))?;
             let pattern = if write { "randwrite" } else { "randread" };
-            let peer = |in_flight| fio(path, pattern, block, FILE, in_flight);
+            let peer = |in_flight| fio(path, pattern, block, FILE, in_flight, false);
             let fio_depth = best_depth(peer)?;
             let rounds = alternate(15, || ours(path, job, our_depth), || peer(fio_depth))?;
             let work = format!(

@@ -1,5 +1,6 @@
 //! Loading a safetensors file tensor by tensor, beside fio's reads of the same file.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -17,7 +18,7 @@ use crate::Report;
 use crate::disk::{best_depth, fio};
 use crate::measure::{Row, Target, alternate};
 
-const LAYERS: usize = 6;
+const LAYERS: usize = 4;
 /// One layer of Llama 3.2 1B, in the order of its file. The elements have two bytes.
 const LAYER: [(&str, &[usize]); 9] = [
     ("input_layernorm", &[2048]),
@@ -55,13 +56,14 @@ fn write_model(path: &Path) -> Result<Vec<u8>> {
     Ok(data)
 }
 
-/// A host block that no file can reach, as if it were a GPU's. The CPU stands in for its DMA.
-struct OnDevice<'a>(&'a mut Block, StorageKind);
+/// A host block that no file can reach, as if it were a GPU's.
+struct OnDevice<'a>(&'a mut Block, &'a StubUpload);
 
 // SAFETY: the span is the block's, which is borrowed uniquely, and the transfer serves it.
 unsafe impl Region for OnDevice<'_> {
     fn span(&self) -> Span<'_> {
-        Span::new(self.0.addr(), self.0.size(), self.1, Access::Opaque).with_transfer(Some(&Upload))
+        Span::new(self.0.addr(), self.0.size(), self.1.kind, Access::Opaque)
+            .with_transfer(Some(self.1))
     }
 }
 
@@ -72,17 +74,22 @@ unsafe impl RegionMut for OnDevice<'_> {
     }
 }
 
-struct Upload;
+/// A GPU's DMA takes no CPU time but is not instant, so it lies between the two settings.
+struct StubUpload {
+    kind: StorageKind,
+    cpu_copies: bool,
+}
 
 // SAFETY: both sides of a supported move are really host memory, and it is done before the return.
-unsafe impl Transfer for Upload {
+// A move that is left out leaves initialised bytes.
+unsafe impl Transfer for StubUpload {
     fn supports(&self, step: &Move<'_>) -> bool {
         step.src.access().is_addressable() || step.dst.access().is_addressable()
     }
 
     unsafe fn submit(&self, moves: &[Move<'_>], after: &[Fence]) -> Result<Fence, Error> {
         Fence::all(after.iter().cloned()).wait(Deadline::NEVER)?;
-        for Move { src, dst, .. } in moves {
+        for Move { src, dst, .. } in moves.iter().filter(|_| self.cpu_copies) {
             // SAFETY: the caller holds both sides, which are equally long and disjoint.
             unsafe { std::ptr::copy_nonoverlapping(src.as_ptr(), dst.as_ptr(), src.size()) };
         }
@@ -90,17 +97,32 @@ unsafe impl Transfer for Upload {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    FreeUpload,
+    CpuUpload,
+    Host,
+    OneBatch,
+}
+
 /// Microseconds for each MiB, from opening the file to the end of its last tensor.
-fn ours(path: &Path, copier: &Copier, blocks: &mut [Block], to_device: bool) -> Result<f64> {
-    let (device, start) = (StorageKind::unique(), Instant::now());
+fn ours(path: &Path, copier: &Copier, blocks: &mut [Block], load: Load) -> Result<f64> {
+    let upload = StubUpload {
+        kind: StorageKind::unique(),
+        cpu_copies: load != Load::FreeUpload,
+    };
+    let bytes: usize = blocks.iter().map(Block::size).sum();
+    let start = Instant::now();
     let file = SafetensorsFile::open(path)?;
-    for (tensor, block) in file.tensors().iter().zip(&mut *blocks) {
-        match to_device {
-            true => copier.copy(tensor, &mut OnDevice(block, device))?,
-            false => copier.copy(tensor, block)?,
+    let mut batch = Vec::new();
+    for (tensor, block) in file.tensors().iter().zip(blocks) {
+        match load {
+            Load::Host => copier.copy(tensor, block)?,
+            Load::OneBatch => batch.push((tensor, OnDevice(block, &upload))),
+            _ => copier.copy(tensor, &mut OnDevice(block, &upload))?,
         }
     }
-    let bytes: usize = blocks.iter().map(Block::size).sum();
+    copier.copy_batch(&mut batch)?;
     Ok(start.elapsed().as_secs_f64() * 1e6 * f64::from(1 << 20) / bytes as f64)
 }
 
@@ -117,20 +139,36 @@ pub fn run(report: &mut Report) -> Result<()> {
     let mut blocks = (file.tensors().iter())
         .map(|tensor| host.alloc(tensor.size()))
         .collect::<Result<Vec<_>, _>>()?;
-    let copier = Copier::new(HostBackend::new())?;
+    let staging = || HostBackend::new().with_page_type(PageType::TransparentHuge, Need::Preferred);
 
-    let peer = |in_flight| fio(path, "read", FIO_BLOCK, data.len(), in_flight);
+    let peer = |in_flight| fio(path, "read", FIO_BLOCK, data.len(), in_flight, true);
     let depth = best_depth(peer)?;
-    for (to_device, place) in [(true, "a stub device"), (false, "host memory")] {
+    for (load, work) in [
+        (Load::FreeUpload, "tensor by tensor, with free uploads"),
+        (Load::CpuUpload, "tensor by tensor, with uploads by the CPU"),
+        (Load::Host, "tensor by tensor to host memory"),
+        (Load::OneBatch, "in one batch, with uploads by the CPU"),
+    ] {
+        // Half of a copier's memory is in flight.
+        let copier_for = |in_flight: usize| Copier::with_capacity(staging(), 2 * in_flight);
+        let cell = RefCell::new(&mut blocks);
+        let our_depth = match load {
+            Load::Host => FIO_BLOCK,
+            _ => best_depth(|bytes| ours(path, &copier_for(bytes)?, &mut cell.borrow_mut(), load))?,
+        };
+        let copier = copier_for(our_depth)?;
+        let work = match load {
+            Load::Host => format!("Loading {work}"),
+            _ => format!("Loading {work}, depth {}", our_depth / FIO_BLOCK),
+        };
         (blocks.iter_mut()).try_for_each(|block| block.fill_bytes(0))?;
-        let load = || ours(path, &copier, &mut blocks, to_device);
-        let rounds = alternate(15, load, || peer(depth))?;
+        let timed = || ours(path, &copier, &mut blocks, load);
+        let rounds = alternate(15, timed, || peer(depth))?;
         let mut rest = &data[..];
-        for block in &blocks {
+        for block in blocks.iter().filter(|_| load != Load::FreeUpload) {
             let expected = rest.split_off(..block.size());
             ensure!(Some(block.as_bytes()?) == expected, "a tensor is wrong");
         }
-        let work = format!("Loading tensor by tensor to {place}");
         let peer = format!("fio, depth {}", depth / FIO_BLOCK);
         report.add(Row::new(&work, &peer, "µs/MiB", Target::Speed(0.9), rounds));
     }
