@@ -126,8 +126,11 @@ impl Buffer {
     }
 
     /// Gives up this handle now. Views that were made from it stay valid, and keep the memory.
+    ///
+    /// After `numpy.ndarray(buffer=...)` or the CUDA array interface it does nothing, since those
+    /// views rely on this very object.
     fn release(this: &Bound<'_, Self>) {
-        let held = Self(this.borrow_mut().0.take());
+        let held = Self((this.borrow_mut().0).take_if(|region| !region.has_untracked_view()));
         drop(held);
     }
 
@@ -166,10 +169,18 @@ impl Buffer {
         region.note_consumer(Consumer::Unknown).or_raise()?;
         let (bytes, size) = (span.as_ptr().cast(), span.size().cast_signed());
         let read_only = region.is_read_only().into();
+        // `torch.frombuffer` releases its view at once and keeps only the view's `obj`, so that is
+        // a second handle, which the release of this one does not affect.
+        let handle = Bound::new(this.py(), Self::new(region.clone()))?;
         // SAFETY: the view owns the region until `__releasebuffer__`, so the bytes stay valid.
         unsafe {
-            if ffi::PyBuffer_FillInfo(view, this.as_ptr(), bytes, size, read_only, flags) != 0 {
+            if ffi::PyBuffer_FillInfo(view, handle.as_ptr(), bytes, size, read_only, flags) != 0 {
                 return Err(PyErr::fetch(this.py()));
+            }
+            // `numpy.ndarray(buffer=this)` releases its view too, and keeps only `this`. It asks
+            // with these flags, which the standard library never does.
+            if flags & ffi::PyBUF_ANY_CONTIGUOUS == ffi::PyBUF_ANY_CONTIGUOUS {
+                region.note_untracked_view();
             }
             (*view).internal = Box::into_raw(Box::new(region)).cast();
         }
@@ -222,6 +233,7 @@ impl Buffer {
         }
         region.settle(py)?;
         region.note_consumer(Consumer::Unknown).or_raise()?;
+        region.note_untracked_view();
         let address = if span.size() == 0 { 0 } else { span.addr() };
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;

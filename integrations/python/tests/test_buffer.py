@@ -20,6 +20,7 @@ class Legacy:
 VIEWS = {
     "memoryview": memoryview,
     "frombuffer": lambda buffer: np.frombuffer(buffer, np.uint8),
+    "ndarray of a memoryview": lambda buffer: np.ndarray(len(buffer), "u1", memoryview(buffer)),
     "dlpack": np.from_dlpack,
     "legacy dlpack": lambda buffer: np.from_dlpack(Legacy(buffer)),
 }
@@ -39,6 +40,15 @@ def test_a_view_shares_the_bytes_and_keeps_them_alive(pool, kind):
     assert pool.stats().live_bytes == 4096
     assert (len(view), bytes(view[7:10])) == (4096, b"abc")
     del view
+    assert pool.stats().live_bytes == 0
+
+
+def test_an_array_that_holds_only_the_buffer_keeps_the_bytes_alive(pool):
+    with pool.alloc(4096) as buffer:
+        array = np.ndarray(4096, np.uint8, buffer)
+    del buffer
+    assert pool.stats().live_bytes == array.nbytes
+    del array
     assert pool.stats().live_bytes == 0
 
 

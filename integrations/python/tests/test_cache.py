@@ -84,12 +84,14 @@ def test_a_published_block_cannot_be_written_by_any_route():
         block.__dlpack__()
 
 
-def test_a_block_is_not_published_while_an_array_can_write_it():
+@pytest.mark.parametrize("view", [np.frombuffer, lambda it: np.ndarray(1, buffer=it)])
+def test_a_block_is_not_published_while_an_array_can_write_it(view):
     cache = make()
     lease = cache.fetch([])
     lease.alloc(1)
     with lease.block(0) as block:
-        array = np.frombuffer(block, np.uint8)
+        array = view(block)
+    del block
     with pytest.raises(ValueError, match="writable view"):
         lease.publish(KEYS[:1])
     del array

@@ -101,6 +101,15 @@ def test_the_cuda_array_interface_is_version_3(cuda):
         buffer.__dlpack__(stream=0)
 
 
+def test_a_consumer_of_the_cuda_array_interface_keeps_the_memory_by_holding_the_buffer():
+    pool = pool_on("cuda:0")
+    with pool.alloc(MIB) as buffer:
+        assert buffer.__cuda_array_interface__["shape"] == (MIB,)
+    assert pool.stats().live_bytes == MIB
+    del buffer
+    assert pool.stats().live_bytes == 0
+
+
 # Each hands a buffer to a consumer, and gives the address and the stream that the consumer uses.
 CONSUMERS = {
     "address": lambda it, stream: (it.address, stream),
@@ -114,9 +123,10 @@ CONSUMERS = {
 @pytest.mark.parametrize("consumer", CONSUMERS)
 def test_memory_is_reused_only_behind_a_consumer_s_work(cuda, consumer):
     pool = pool_on("cuda:0", limit="2MiB")
-    with pool.alloc(2 * MIB) as buffer:
-        address, stream = CONSUMERS[consumer](buffer, cuda.stream)
-        cuda.fill(address, 0xFF, MIB, stream)
+    buffer = pool.alloc(2 * MIB)
+    address, stream = CONSUMERS[consumer](buffer, cuda.stream)
+    cuda.fill(address, 0xFF, MIB, stream)
+    del buffer
     reused = pool.alloc(2 * MIB)
     reused.write(DATA)
     cuda.call("cuCtxSynchronize")
