@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
 use memory_core::internal::{ForkStamp, PerProcess};
-use memory_core::{Label, Memory, Request, Result, Stream};
+use memory_core::{Label, Memory, RegionExt, Request, Result, Stream};
 use memory_host::HeapBackend;
 use memory_pool::{AddressAllocator, BackendName};
 use pyo3::exceptions::{PyImportError, PyValueError};
@@ -60,6 +60,10 @@ impl State {
         }
     }
 
+    fn stream(&self) -> Option<&Stream> {
+        (self.stream.as_ref()).filter(|_| !self.made_in.is_inherited())
+    }
+
     /// An empty array still needs a real address.
     fn request(&self, size: usize) -> Request<'static> {
         Request::new(size.max(1)).with_label(self.label)
@@ -98,19 +102,21 @@ extern "C" fn calloc(state: &State, count: usize, item_size: usize) -> usize {
 }
 
 extern "C" fn realloc(state: &State, addr: usize, size: usize) -> usize {
-    match addr {
-        0 => malloc(state, size),
-        _ => or_null(|| state.blocks().resize(addr, state.request(size))),
+    if addr == 0 {
+        return malloc(state, size);
     }
+    or_null(|| {
+        // It may free the old bytes, or some of them, as `free` does.
+        if let Some(stream) = state.stream() {
+            state.blocks().get(addr)?.use_on(stream)?;
+        }
+        state.blocks().resize(addr, state.request(size))
+    })
 }
 
 extern "C" fn free(state: &State, addr: usize, _size: usize) {
-    let stream = state
-        .stream
-        .as_ref()
-        .filter(|_| !state.made_in.is_inherited());
     // It fails only for null and, in a forked child, for an array of the parent's.
-    or_null(|| state.blocks().free(addr, stream).map(|()| 0));
+    or_null(|| state.blocks().free(addr, state.stream()).map(|()| 0));
 }
 
 unsafe extern "C" fn delete(capsule: *mut ffi::PyObject) {

@@ -144,6 +144,19 @@ def test_a_pinned_array_is_reused_only_behind_a_copy_on_the_default_stream(cuda)
     assert target.read() == DATA * 2
 
 
+@pytest.mark.parametrize("size", [8, 4 * MIB])
+def test_a_pinned_array_is_resized_only_behind_a_copy_on_the_default_stream(cuda, size):
+    target = pool_on("cuda:0").alloc(MIB)
+    with hetmem.numpy.use(pool_on("pinned:cuda:0")):
+        array, neighbour = (np.frombuffer(DATA, np.uint8).copy() for _ in range(2))
+        addresses = c_void_p(target.address), c_void_p(array.ctypes.data)
+        cuda.call("cuMemcpyHtoDAsync_v2", *addresses, c_size_t(MIB), None)
+        array.resize(size, refcheck=False)
+        others = [np.zeros(MIB // 4, np.uint8) for _ in range(16)]
+    assert target.read() == DATA == neighbour.tobytes()
+    assert array[:8].tobytes() == DATA[:8] and not np.any(others)
+
+
 def test_ctrl_c_ends_a_wait_for_a_gpu(cuda, ctrl_c):
     buffer = pool_on("cuda:0").alloc(8)
     may_end = threading.Event()
