@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use memory_core::Deadline;
 use memory_telemetry::MemoryBudget;
-use pyo3::exceptions::{PyOverflowError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
@@ -25,6 +26,33 @@ impl FromPyObject<'_, '_> for Count {
             }
             PyValueError::new_err("a size, an offset or a count must be from 0 to 2**64 - 1")
         })
+    }
+}
+
+/// A sequence of keys or tokens, where `T` is an unsigned integer.
+pub(crate) struct Integers<T>(pub(crate) Vec<T>);
+
+impl<T: for<'a, 'py> FromPyObject<'a, 'py, Error = PyErr>> FromPyObject<'_, '_> for Integers<T> {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        // SAFETY: the object is live. Unlike `PySequence`, this check accepts a NumPy array.
+        if unsafe { ffi::PySequence_Check(value.as_ptr()) } == 0 {
+            return Err(PyTypeError::new_err("expected a sequence of integers"));
+        }
+        let mut items = Vec::new();
+        (items.try_reserve_exact(value.len()?))
+            .map_err(|_| PyMemoryError::new_err("the sequence is too long"))?;
+        for item in value.try_iter()? {
+            let (item, at, bits) = (item?, items.len(), 8 * size_of::<T>());
+            items.push(item.extract().map_err(|error: PyErr| {
+                if !error.is_instance_of::<PyOverflowError>(value.py()) {
+                    return error;
+                }
+                PyValueError::new_err(format!("item {at} is {item}, not from 0 to 2**{bits} - 1"))
+            })?);
+        }
+        Ok(Self(items))
     }
 }
 

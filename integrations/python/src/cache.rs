@@ -10,7 +10,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arguments::{BytesOrText, Count, Limit, deadline, deadline_if_waiting};
+use crate::arguments::{BytesOrText, Count, Integers, Limit, deadline, deadline_if_waiting};
 use crate::budget::Budget;
 use crate::cache_lease::CacheLease;
 use crate::closable::Closable;
@@ -32,10 +32,10 @@ impl KeyHasher {
     }
 
     /// The key of each full block of `tokens`, which are integers from 0 to 2**32 - 1.
-    fn keys(&self, tokens: Vec<u32>, tokens_per_block: Count) -> PyResult<Vec<u128>> {
+    fn keys(&self, tokens: Integers<u32>, tokens_per_block: Count) -> PyResult<Vec<u128>> {
         match tokens_per_block.0 {
             0 => Err(PyValueError::new_err("`tokens_per_block` must be positive")),
-            count => Ok(self.0.keys(&tokens, count)),
+            count => Ok(self.0.keys(&tokens.0, count)),
         }
     }
 }
@@ -113,6 +113,7 @@ impl FromPyObject<'_, '_> for Tier {
         let items: Vec<Bound<'_, PyAny>> = value.extract().unwrap_or_default();
         let (backend, size, budget) = match &items[..] {
             [backend, size] => (backend, size, None),
+            [backend, size, budget] if budget.is_none() => (backend, size, None),
             [backend, size, budget] => (backend, size, Some(budget.cast::<Budget>()?.get())),
             _ => {
                 let expected = "a tier is (backend, size) or (backend, size, budget)";
@@ -182,8 +183,12 @@ impl PrefixCache {
     #[new]
     #[pyo3(signature = (
         layers, layer_bytes, tiers, *, store=None, dir=None, layout="by_block", policy="adaptive",
-        write_through=false, events=0
+        write_through=false, events=Count(0)
     ))]
+    #[pyo3(
+        text_signature = "(layers, layer_bytes, tiers, *, store=None, dir=None, \
+        layout='by_block', policy='adaptive', write_through=False, events=0)"
+    )]
     #[allow(clippy::too_many_arguments, reason = "Python has keyword arguments")]
     fn new(
         py: Python<'_>,
@@ -195,7 +200,7 @@ impl PrefixCache {
         layout: &str,
         policy: &str,
         write_through: bool,
-        events: usize,
+        events: Count,
     ) -> PyResult<Self> {
         let refuse =
             |rule: &str, given: &str| PyValueError::new_err(format!("{rule}, not {given:?}"));
@@ -211,7 +216,7 @@ impl PrefixCache {
                 _ => return Err(refuse(r#"`policy` is "adaptive" or "lru""#, policy)),
             })
             .write_through(write_through)
-            .events(events);
+            .events(events.0);
         let built = py.detach(|| {
             let mut builder = add_tiers(builder, &tiers, dir.as_deref())?;
             if let Some((folder, size, fingerprint)) = store {
@@ -227,8 +232,8 @@ impl PrefixCache {
     }
 
     /// How many of `keys`, from the first, are cached. It moves nothing and counts as no use.
-    fn lookup(&self, keys: Vec<u128>) -> PyResult<usize> {
-        self.inner()?.lookup(&keys).or_raise()
+    fn lookup(&self, keys: Integers<u128>) -> PyResult<usize> {
+        self.inner()?.lookup(&keys.0).or_raise()
     }
 
     /// Brings the longest cached prefix of `keys` to the top tier and leases it, with new blocks
@@ -241,11 +246,12 @@ impl PrefixCache {
     fn fetch(
         &self,
         py: Python<'_>,
-        keys: Vec<u128>,
+        keys: Integers<u128>,
         blocks: Count,
         timeout: Option<f64>,
     ) -> PyResult<CacheLease> {
         let (cache, options) = (self.inner()?, FetchOptions::new().with_blocks(blocks.0));
+        let Integers(keys) = keys;
         let lease = match deadline_if_waiting(timeout)? {
             Some(end) => wait::block_on(py, cache.fetch_async(&keys, options.with_deadline(end))),
             None => wait::on_thread(py, move || cache.fetch_with(&keys, options)),

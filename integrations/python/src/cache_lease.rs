@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::arguments::{Count, deadline_if_waiting};
+use crate::arguments::{Count, Integers, deadline_if_waiting};
 use crate::buffer::Buffer;
 use crate::errors::OrRaise;
 use crate::foreign_work::{self, Consumer};
@@ -93,9 +93,9 @@ impl CacheLease {
     }
 
     /// Puts its first `len(keys)` blocks in the cache, where `keys` is the whole chain so far.
-    fn publish(&mut self, py: Python<'_>, keys: Vec<u128>) -> PyResult<()> {
+    fn publish(&mut self, py: Python<'_>, keys: Integers<u128>) -> PyResult<()> {
         let lease = self.inner_mut()?;
-        py.detach(|| lease.publish(&keys)).or_raise()
+        py.detach(|| lease.publish(&keys.0)).or_raise()
     }
 
     /// Ends the lease, which frees the blocks that it has not published. A buffer of one of its

@@ -134,8 +134,31 @@ def test_events_follow_the_blocks_and_a_full_queue_ends_with_a_gap():
         (lambda: make().fetch([], blocks=1).block(1), "not at 1"),
         (lambda: make().fetch([], blocks=1).publish(KEYS), "4 keys for 1"),
         (lambda: hetmem.KeyHasher("").keys([1], 0), "positive"),
+        (lambda: hetmem.KeyHasher("").keys([1, -100], 1), r"item 1 is -100.*2\*\*32 - 1"),
+        (lambda: make().lookup([-1]), r"item 0 is -1.*2\*\*128 - 1"),
+        (lambda: make().fetch([1 << 128]), "item 0"),
+        (lambda: make().fetch([], blocks=1).publish([-1]), "item 0"),
+        (lambda: make(events=-1), "a count"),
     ],
 )
 def test_bad_input_gets_a_clear_error(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_a_sequence_too_long_for_memory_raises(run_script):
+    run_script("""
+        import hetmem, pytest
+        with pytest.raises(MemoryError):
+            hetmem.KeyHasher("").keys(range(1 << 60), 16)
+    """)
+
+
+@pytest.mark.parametrize("keys", [{1, 2}, {1: 2}, "12", 1, [1.0]])
+def test_keys_must_be_a_sequence_of_integers(keys):
+    with pytest.raises(TypeError):
+        make().lookup(keys)
+
+
+def test_a_tier_s_budget_can_be_none():
+    assert serve(hetmem.PrefixCache(LAYERS, LAYER, [("host", "1MiB", None)]), KEYS) == 0

@@ -232,7 +232,7 @@ class PrefixCache:
         cls,
         layers: int,
         layer_bytes: int,
-        tiers: Sequence[tuple[str, _Limit] | tuple[str, _Limit, Budget]],
+        tiers: Sequence[tuple[str, _Limit] | tuple[str, _Limit, Budget | None]],
         *,
         store: tuple[StrPath, _Limit, bytes | str] | None = None,
         dir: StrPath | None = None,
