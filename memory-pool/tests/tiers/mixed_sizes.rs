@@ -183,11 +183,11 @@ fn run(top: Kind, below: Option<Kind>, seed: u64) {
     for it in model.live.drain(..).filter(|it| it.kept) {
         assert_holds(&it.buffer.read().unwrap(), it.seed);
     }
-    assert!(
-        model.fullest > 0.88 && faults.injected() > 0,
-        "{}",
-        model.fullest
-    );
+    assert!(model.fullest > 0.88, "{}", model.fullest);
+    // A lone tier of host memory that has grown to its capacity may never call its backend again.
+    let copies_can_fail =
+        below.is_some() || matches!(top, Kind::DeviceChunks | Kind::DeviceArena | Kind::Disk);
+    assert!(faults.injected() > 0 || !copies_can_fail);
     assert_empty(&model.tiers);
     drop(model);
     assert!(faults.is_clean());
