@@ -170,6 +170,10 @@ fn run(top: Kind, below: Option<Kind>, seed: u64) {
     };
     println!("{top:?} over {below:?}, seed {seed}");
     for step in 0..STEPS {
+        // Every seed has faults while the tiers grow and when they are full.
+        if step == 10 || step == STEPS / 2 {
+            model.set_faulty(true);
+        }
         model.step(step);
         for tier in model.tiers.stats() {
             assert!(
@@ -184,10 +188,7 @@ fn run(top: Kind, below: Option<Kind>, seed: u64) {
         assert_holds(&it.buffer.read().unwrap(), it.seed);
     }
     assert!(model.fullest > 0.88, "{}", model.fullest);
-    // A lone tier of host memory that has grown to its capacity may never call its backend again.
-    let copies_can_fail =
-        below.is_some() || matches!(top, Kind::DeviceChunks | Kind::DeviceArena | Kind::Disk);
-    assert!(faults.injected() > 0 || !copies_can_fail);
+    assert!(faults.injected() > 0);
     assert_empty(&model.tiers);
     drop(model);
     assert!(faults.is_clean());
