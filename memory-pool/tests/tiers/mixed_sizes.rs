@@ -169,7 +169,10 @@ fn run(top: Kind, below: Option<Kind>, seed: u64) {
         fullest: 0.0,
     };
     println!("{top:?} over {below:?}, seed {seed}");
-    for step in 0..STEPS {
+    for step in 0..4 * STEPS {
+        if step >= STEPS && model.fullest > 0.88 {
+            break;
+        }
         // Every seed has faults while the tiers grow and when they are full.
         if step == 10 || step == STEPS / 2 {
             model.set_faulty(true);
