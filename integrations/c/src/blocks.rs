@@ -27,9 +27,9 @@ pub struct Options<'a> {
 }
 
 #[inline(always)]
-fn request_on(size: usize, stream: Option<&Stream>) -> Result<Request<'_>> {
+fn request_on(size: usize, stream: Option<&Stream>) -> Request<'_> {
     let request = Request::new(size);
-    Ok(optional_handle(stream)?.map_or(request, |stream| request.on_stream(&stream.inner)))
+    stream.map_or(request, |stream| request.on_stream(&stream.inner))
 }
 
 /// # Safety
@@ -39,7 +39,8 @@ unsafe fn request_with<'a>(size: usize, options: Option<&Options<'a>>) -> Result
     let Some(options) = options else {
         return Ok(Request::new(size));
     };
-    let mut request = request_on(size, options.stream)?.with_align(options.alignment.max(1));
+    let mut request =
+        request_on(size, optional_handle(options.stream)?).with_align(options.alignment.max(1));
     if options.timeout_ms != 0 {
         request = request.with_deadline(deadline(options.timeout_ms));
     }
@@ -67,7 +68,9 @@ pub extern "C" fn hetmem_alloc(
 ) -> Status {
     guarded(|| {
         let (pool, out) = (required(pool, "pool")?, required(out, "out")?);
-        let addr = pool.blocks.alloc(request_on(size, stream)?)?;
+        let addr = pool
+            .blocks
+            .alloc(request_on(size, optional_handle(stream)?))?;
         out.write(ptr::with_exposed_provenance_mut(addr));
         Ok(())
     })
