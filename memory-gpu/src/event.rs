@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use memory_core_handles::internal::{Backoff, log_safely};
+use memory_core_handles::internal::{Backoff, contain_panic};
 use memory_core_handles::{Deadline, Error, ErrorKind, Fence, Progress, Result, Signal};
 
 use crate::abi::STREAM_PER_THREAD;
@@ -169,7 +169,7 @@ fn being_captured(context: &Context, operation: &'static str) -> Error {
 /// A caller that lent its memory now waits for as long as the driver fails, so it should know why.
 pub(crate) fn warn_of_held_memory(error: &Error) {
     // A subscriber's panic would end that caller's borrow.
-    log_safely(|| {
+    contain_panic(|| {
         tracing::warn!(%error, "GPU work may still be running; its memory is held until it has stopped");
     });
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use memory_core_handles::internal::ordering::{Fences, lock_for};
 use memory_core_handles::internal::spin::{Guard, SpinLock};
 use memory_core_handles::internal::wait::{self, WaitQueue};
-use memory_core_handles::internal::{ForkStamp, OnFork, log_safely, wait_for_streams};
+use memory_core_handles::internal::{ForkStamp, OnFork, contain_panic, wait_for_streams};
 use memory_core_handles::{
     Access, Deadline, Error, ErrorKind, Reclaim, Region, RegionExt, Result, StorageKind, Stream,
 };
@@ -121,7 +121,7 @@ impl Shared {
             extent,
         });
         self.table.lock().add_chunk(chunk, number, blocks);
-        log_safely(|| tracing::debug!(blocks, total = total + blocks, "a block pool grew"));
+        contain_panic(|| tracing::debug!(blocks, total = total + blocks, "a block pool grew"));
         Ok(())
     }
 
@@ -143,7 +143,7 @@ impl Shared {
         // end of a reserved range, and the guard excludes other changes.
         unsafe { release_chunks(chunks) };
         if blocks > 0 {
-            log_safely(|| tracing::debug!(blocks, "a block pool shrank"));
+            contain_panic(|| tracing::debug!(blocks, "a block pool shrank"));
         }
         blocks * self.config.stride
     }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use memory_core_handles::internal::wait::{Task, WaitQueue, Workers};
-use memory_core_handles::internal::{ForkStamp, lock, log_safely, when_ended};
+use memory_core_handles::internal::{ForkStamp, contain_panic, lock, when_ended};
 use memory_core_handles::{Error, ErrorKind, Fence, Operation, Progress, Result};
 
 use crate::state::{Held, Job, Planner, Purpose};
@@ -62,7 +62,7 @@ impl Engine {
         }
         for waker in effects.wakers {
             // A panic in one task's waker must not leave the others asleep.
-            catch_unwind(AssertUnwindSafe(|| waker.wake())).unwrap_or_else(mem::forget);
+            contain_panic(|| waker.wake());
         }
         Ok(outcome)
     }
@@ -163,7 +163,7 @@ fn note_outcome(job: &mut Job, copied: Result<()>) {
     let mut errors = job.copies.iter().filter_map(|it| it.outcome.as_ref().err());
     if let Some(error) = errors.next() {
         let blocks = 1 + errors.count();
-        log_safely(|| tracing::warn!(blocks, %error, "a prefix cache could not copy blocks"));
+        contain_panic(|| tracing::warn!(blocks, %error, "a prefix cache could not copy blocks"));
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use memory_core_handles::internal::{after_graphs, lock, log_safely, record_all};
+use memory_core_handles::internal::{after_graphs, contain_panic, lock, record_all};
 use memory_core_handles::{Fence, Result, StreamSet};
 
 use crate::engine::{Deferred, Engine};
@@ -76,7 +76,7 @@ impl Drop for Hold {
                 }
                 Err(error) => {
                     mem::forget(storage);
-                    log_safely(
+                    contain_panic(
                         || tracing::warn!(%error, "a lease's blocks may be in use, and are leaked"),
                     );
                 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
-use memory_core_handles::internal::log_safely;
+use memory_core_handles::internal::contain_panic;
 use memory_core_handles::{
     Access, Backend, Block, Error, ErrorKind, Memory, MemoryDescriptor, RegionMut, Request, Result,
 };
@@ -169,7 +169,7 @@ unsafe impl Allocator for HostAllocator {
         // cannot be cleared, and without that it cannot go back.
         if layout.size() != 0 && !self.0.blocks.is_inherited() {
             // After a panic in the backend, a collection that is resizing would keep this address.
-            log_safely(|| drop(self.0.blocks.remove(first.addr().get())));
+            contain_panic(|| drop(self.0.blocks.remove(first.addr().get())));
         }
     }
 

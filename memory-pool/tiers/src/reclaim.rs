@@ -3,7 +3,7 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use memory_core_handles::internal::{ByteSize, log_safely};
+use memory_core_handles::internal::{ByteSize, contain_panic};
 use memory_core_handles::{Deadline, Reclaim};
 
 use super::engine::{self, Engine};
@@ -28,7 +28,7 @@ impl Reclaim for Reclaimer {
                 engine.backends.memories[self.tier].name(),
                 ByteSize(released),
             );
-            log_safely(|| tracing::debug!(tier, %released, "gave memory back"));
+            contain_panic(|| tracing::debug!(tier, %released, "gave memory back"));
         }
         released
     }

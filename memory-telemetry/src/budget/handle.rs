@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use memory_core_handles::internal::{PerProcess, lock, log_safely};
+use memory_core_handles::internal::{PerProcess, contain_panic, lock};
 use memory_core_handles::{Deadline, Result};
 
 use super::account::Account;
@@ -212,7 +212,7 @@ impl Budget {
                     .with_backend(&self.0.given.id)
                     .with_requested(charge.bytes.try_into().unwrap_or(usize::MAX));
                 if !wait::will_retry() {
-                    log_safely(
+                    contain_panic(
                         || tracing::debug!(budget = self.name(), %error, "refused a request"),
                     );
                 }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use memory_core_handles::internal::{ForkStamp, log_safely};
+use memory_core_handles::internal::{ForkStamp, contain_panic};
 use memory_core_handles::{Deadline, Error, ErrorKind, Result};
 use memory_os::{Cgroup, CgroupLimit, CgroupVersion, sysfs};
 
@@ -129,7 +129,7 @@ impl PressureWatcherBuilder {
         while stop.recv_timeout(self.interval) == Err(RecvTimeoutError::Timeout) {
             if catch_unwind(AssertUnwindSafe(|| self.poll(cgroup, stalls.as_mut()))).is_err() {
                 let budget = self.budget.name();
-                log_safely(|| tracing::error!(budget, "a holder panicked in reclaim"));
+                contain_panic(|| tracing::error!(budget, "a holder panicked in reclaim"));
             }
         }
     }
@@ -146,7 +146,9 @@ impl PressureWatcherBuilder {
         let window = self.interval.saturating_mul(STALL_WINDOW);
         if stalls.is_some_and(|stalls| stalls.exceed(self.stall_threshold, window)) {
             // Spilling would add to the I/O that causes the stalls.
-            log_safely(|| tracing::info!(budget, "tasks stall for memory; releasing what is idle"));
+            contain_panic(|| {
+                tracing::info!(budget, "tasks stall for memory; releasing what is idle")
+            });
             reclaim::idle_memory(self.budget.account());
         }
     }

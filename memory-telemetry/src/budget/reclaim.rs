@@ -9,7 +9,7 @@ use std::time::Duration;
 #[cfg(all(test, loom))]
 use loom::thread_local;
 
-use memory_core_handles::internal::log_safely;
+use memory_core_handles::internal::contain_panic;
 use memory_core_handles::{Deadline, Reclaim};
 use serde::Serialize;
 
@@ -178,7 +178,7 @@ fn call_reclaim(
         deadline,
     );
     if freed > 0 {
-        log_safely(|| tracing::debug!(holder = name, asked = bytes, freed, "reclaimed memory"));
+        contain_panic(|| tracing::debug!(holder = name, asked = bytes, freed, "reclaimed memory"));
     }
     freed
 }

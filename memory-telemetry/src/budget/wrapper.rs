@@ -4,7 +4,7 @@
 use std::any::{Any, TypeId};
 use std::sync::Weak;
 
-use memory_core_handles::internal::{find_layer, log_safely, offer};
+use memory_core_handles::internal::{contain_panic, find_layer, offer};
 use memory_core_handles::{
     Allocation, Backend, BackendInfo, Granted, Reclaim, Registration, Request, Result, StorageKind,
     Stream, StreamOrder, Transfer, VirtualMemory, delegate,
@@ -176,7 +176,7 @@ unsafe impl<B: Backend> Backend for Budgeted<B> {
         let resized = unsafe { self.upstream.resize(allocation, request, streams) }?;
         refund.1 = old.saturating_sub(new);
         // A refund can reach a waker, whose panic must not hide that the size has changed.
-        log_safely(|| drop(refund));
+        contain_panic(|| drop(refund));
         Some(resized)
     }
 

@@ -6,7 +6,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use memory_core_handles::internal::{ForkStamp, lock, log_safely};
+use memory_core_handles::internal::{ForkStamp, contain_panic, lock};
 use memory_core_handles::{Error, Label, Result};
 
 const BATCH_ROWS: usize = 4096;
@@ -127,7 +127,7 @@ impl Recording {
         }
         self.writer_returned.notify_all();
         written.inspect_err(|failure| {
-            log_safely(|| tracing::warn!(%failure, "the recording has stopped"))
+            contain_panic(|| tracing::warn!(%failure, "the recording has stopped"))
         })
     }
 }

@@ -4,7 +4,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
 use super::Block;
-use crate::internal::log_safely;
+use crate::internal::contain_panic;
 use crate::{
     Allocation, ErrorKind, MemoryDescriptor, Move, Region, RegionExt, Request, Result, StreamSet,
     copy,
@@ -128,7 +128,7 @@ impl Block {
         }
         let old = mem::replace(self, new);
         // A caller that keeps only the address must learn the new one.
-        log_safely(|| drop(old));
+        contain_panic(|| drop(old));
         Ok(())
     }
 

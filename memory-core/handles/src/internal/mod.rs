@@ -11,7 +11,7 @@ pub mod wait;
 pub use holders::Holders;
 pub use layer::{HeedsMayBlock, Reserved, find_layer, offer};
 pub use memory_core_contract::internal::*;
-pub use unwind::log_safely;
+pub use unwind::contain_panic;
 
 pub use crate::block::owners::{OwnedAllocation, owned_allocations};
 pub use crate::watcher::{wake_all, when_ended};

@@ -3,9 +3,9 @@
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Runs `log`, which emits an event or frees memory where unwinding would lose track of memory or
-/// abort a destructor. A panic in it ends here, after the panic hook has reported it.
-pub fn log_safely(log: impl FnOnce()) {
+/// Runs `call`, which can reach a user's log subscriber, waker or destructor, where unwinding would
+/// lose track of memory or of other waiters. A panic ends here, after the panic hook has reported it.
+pub fn contain_panic(call: impl FnOnce()) {
     // The payload's own destructor could panic too.
-    catch_unwind(AssertUnwindSafe(log)).unwrap_or_else(mem::forget);
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(mem::forget);
 }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use memory_core_handles::internal::log_safely;
+use memory_core_handles::internal::contain_panic;
 use memory_core_handles::internal::ordering::{DEFAULT_WAIT, Fences, FreeLists};
 use memory_core_handles::internal::spin::{Guard, SpinLock};
 use memory_core_handles::internal::wait::WaitQueue;
@@ -68,7 +68,7 @@ impl Heap {
         drop(state);
         if bytes > 0 {
             let backend = self.upstream.info().name();
-            log_safely(|| tracing::debug!(backend, bytes, reserved, "pool grew"));
+            contain_panic(|| tracing::debug!(backend, bytes, reserved, "pool grew"));
         }
     }
 
@@ -167,7 +167,7 @@ impl Heap {
         }
         if may_trace() {
             let backend = self.upstream.info().name();
-            log_safely(|| tracing::debug!(backend, bytes, reserved, "pool trimmed"));
+            contain_panic(|| tracing::debug!(backend, bytes, reserved, "pool trimmed"));
         }
         bytes
     }

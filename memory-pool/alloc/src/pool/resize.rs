@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use memory_core_handles::internal::log_safely;
+use memory_core_handles::internal::contain_panic;
 use memory_core_handles::internal::ordering::FreeLists;
 use memory_core_handles::{Allocation, Request, Stream};
 
@@ -40,7 +40,7 @@ pub(super) fn in_place(
         let tail = state.placement.split(node, size);
         drop(state);
         // A fence or the upstream may panic, and the caller must still learn that the tail is gone.
-        log_safely(|| engine.release(allocation.with_token(tail.into()), streams));
+        contain_panic(|| engine.release(allocation.with_token(tail.into()), streams));
         return Some(resized);
     } else if size == old_size {
         return Some(resized);

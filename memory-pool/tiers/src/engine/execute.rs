@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ptr;
 
 use memory_core_handles::Result;
-use memory_core_handles::internal::log_safely;
+use memory_core_handles::internal::contain_panic;
 
 use super::transfer::Backends;
 use super::unwind::catch_panic;
@@ -46,7 +46,7 @@ pub(super) unsafe fn execute(backends: &Backends, work: &mut Work) -> Result<()>
         Ok(())
     });
     GROWING.set(outer);
-    log_safely(|| log(backends, work, &outcome));
+    contain_panic(|| log(backends, work, &outcome));
     outcome
 }
 

@@ -18,7 +18,7 @@ use loom::sync::{Mutex, MutexGuard};
 #[cfg(all(test, loom))]
 use loom::thread_local;
 use memory_core_handles::internal::wait::{Task, Timer, Workers};
-use memory_core_handles::internal::{ForkStamp, log_safely, wait_for_streams};
+use memory_core_handles::internal::{ForkStamp, contain_panic, wait_for_streams};
 use memory_core_handles::{Error, ErrorKind, Result};
 use memory_pool_staging::Copier;
 
@@ -263,7 +263,7 @@ impl Guard<'_> {
                 self.state.tiers[call.tier].victims.end_policy_call(call);
                 self.state.changed = true;
             } else if let Some(wakers) = self.take_woken() {
-                let wake = |waker: Waker| log_safely(|| waker.wake());
+                let wake = |waker: Waker| contain_panic(|| waker.wake());
                 self.unlocked(|| wakers.into_iter().for_each(wake));
             } else if self.jobs.has_fences_to_check && !self.shared().is_checking_fences {
                 self.check_fences();
