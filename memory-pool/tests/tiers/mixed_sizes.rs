@@ -169,7 +169,14 @@ fn run(top: Kind, below: Option<Kind>, seed: u64) {
         fullest: 0.0,
     };
     println!("{top:?} over {below:?}, seed {seed}");
-    for step in 0..STEPS {
+    for step in 0..4 * STEPS {
+        if step >= STEPS && model.fullest > 0.88 {
+            break;
+        }
+        // Every seed has faults while the tiers grow and when they are full.
+        if step == 10 || step == STEPS / 2 {
+            model.set_faulty(true);
+        }
         model.step(step);
         for tier in model.tiers.stats() {
             assert!(
@@ -183,11 +190,8 @@ fn run(top: Kind, below: Option<Kind>, seed: u64) {
     for it in model.live.drain(..).filter(|it| it.kept) {
         assert_holds(&it.buffer.read().unwrap(), it.seed);
     }
-    assert!(
-        model.fullest > 0.88 && faults.injected() > 0,
-        "{}",
-        model.fullest
-    );
+    assert!(model.fullest > 0.88, "{}", model.fullest);
+    assert!(faults.injected() > 0);
     assert_empty(&model.tiers);
     drop(model);
     assert!(faults.is_clean());
