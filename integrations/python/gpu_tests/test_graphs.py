@@ -168,6 +168,26 @@ def test_an_input_that_is_dropped_in_the_capture_stays_with_the_graph():
     assert values(output) == {1}
 
 
+@pytest.mark.parametrize("first_ends", ["before", "after"])
+def test_another_graphs_output_that_is_dropped_in_the_capture_stays_too(first_ends):
+    install()
+    source, zeros = filled(1, SIZE), filled(0, SIZE)
+    first, middle, _ = capture_copy(source)
+    first.replay()
+    if first_ends == "before":
+        first.reset()
+    with torch.cuda.graph(second := torch.cuda.CUDAGraph()):
+        output = middle.clone()
+        del middle
+    del first
+    torch.cuda.empty_cache()
+    overwrite_free_memory(zeros)
+    second.replay()
+    assert values(output) == {1}
+    del second, source, zeros, output
+    assert reserved_after_empty_cache() == 0
+
+
 def test_other_streams_and_empty_cache_do_not_break_a_capture():
     install()
     source, other = filled(1, SIZE), torch.cuda.Stream()

@@ -47,6 +47,9 @@ struct Tensors {
     captures: Vec<(GraphPoolId, &'static Stream)>,
     /// The live tensors that a capture made, and their graph pool until its last graph is gone.
     captured: HashMap<usize, Option<GraphPoolId>>,
+    /// Tensors that had outlived their own graphs when they were dropped during captures, with the
+    /// graph pools that may use them. They retire with the last of those.
+    awaiting_graphs: Vec<(usize, Vec<GraphPoolId>)>,
     retired: Vec<usize>,
 }
 
@@ -99,9 +102,15 @@ impl Graphs {
         if shared.graphs == 0 {
             retired.append(&mut shared.scopes);
             pools.remove(&id);
-            for pool in lock(&self.tensors).captured.values_mut() {
+            let tensors = &mut *lock(&self.tensors);
+            for pool in tensors.captured.values_mut() {
                 pool.take_if(|pool| *pool == id);
             }
+            let unused = tensors.awaiting_graphs.extract_if(.., |(_, users)| {
+                users.retain(|user| *user != id);
+                users.is_empty()
+            });
+            tensors.retired.extend(unused.map(|(addr, _)| addr));
         }
     }
 
@@ -137,7 +146,12 @@ impl Graphs {
         // While the pool has graphs, its scopes hold the block.
         let has_outlived =
             !tensors.captured.is_empty() && tensors.captured.remove(&addr) == Some(None);
-        tensors.retired.extend(has_outlived.then_some(addr));
+        if has_outlived && tensors.captures.is_empty() {
+            tensors.retired.push(addr);
+        } else if has_outlived {
+            let users = tensors.captures.iter().map(|it| it.0).collect();
+            tensors.awaiting_graphs.push((addr, users));
+        }
         has_outlived
     }
 
