@@ -200,6 +200,17 @@ def test_tensors_and_graphs_work_again_after_their_pools_have_slept():
         wake(model)
 
 
+def test_a_sleep_in_a_capture_is_refused_and_does_not_break_it():
+    with use_mem_pool(mem_pool(pool := hetmem.Pool("cuda:0"))):
+        source = filled(1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with pytest.raises(hetmem.Error, match="capture"):
+            sleep(pool, offload=True)
+        output = source.clone()
+    graph.replay()
+    assert values(output) == {1}
+
+
 def test_a_wake_with_no_room_raises_and_can_be_tried_again():
     budget = hetmem.Budget("cuda:0", "48MiB")
     server, trainer = (hetmem.Pool("cuda:0", budget=budget) for _ in range(2))

@@ -74,6 +74,8 @@ def sleep(pool: Pool, *, offload: bool) -> None:
     With `offload` the contents wait in pinned host memory, and otherwise they are lost. Until
     `wake`, do not use the pool's tensors, make new ones in it or replay a graph that uses it.
     """
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise Error("a pool cannot sleep during a capture, since it must wait for the device")
     _sleeping[pool] = _native.torch_sleep(pool, offload)
 
 
