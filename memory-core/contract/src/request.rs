@@ -42,8 +42,9 @@ pub struct Request<'a> {
     label: Label,
     zeroed: bool,
     populated: bool,
-    /// The base-2 logarithm of the step.
-    step: u8,
+    /// The base-2 logarithm of the step. With two bytes no padding follows the small fields, so
+    /// they are copied as one word and not as two that overlap, which would stall.
+    step: u16,
 }
 
 impl<'a> Request<'a> {
@@ -155,7 +156,7 @@ impl<'a> Request<'a> {
     /// GPU then needs one physical handle for each run, and not one for each page.
     #[inline]
     pub const fn with_step(mut self, bytes: usize) -> Self {
-        self.step = (bytes | 1).ilog2() as u8;
+        self.step = (bytes | 1).ilog2() as u16;
         self
     }
 

@@ -26,7 +26,7 @@ use crate::{
 /// ```
 pub struct Memory<B: ?Sized = dyn Backend> {
     backend: Arc<B>,
-    state: ShardedArc<BackendState>,
+    pub(crate) state: ShardedArc<BackendState>,
 }
 
 impl<B: Backend> Memory<B> {

@@ -1,16 +1,18 @@
 //! Allocating for code that keeps only an address.
+#![allow(unsafe_code)]
 
-use std::collections::hash_map;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use memory_core_handles::internal::RawBlock;
 use memory_core_handles::{
     Backend, Block, Error, Memory, MemoryDescriptor, RegionExt, Request, Result, SharedBlock,
     StorageKind, Stream,
 };
 
 use crate::address_map::AddressMap;
+use crate::live_blocks::{Entry, LiveBlocks};
 
 /// Stand-in addresses start here, where neither x86-64 nor Arm lets a program have memory.
 const FIRST_STAND_IN: usize = 0x8080 << 48;
@@ -43,15 +45,10 @@ const MOST_STAND_IN_ALIGNMENT: usize = 4096;
 /// # Ok::<(), Error>(())
 /// ```
 pub struct AddressAllocator {
-    blocks: AddressMap<Entry>,
+    /// Every raw block in it came from `memory`.
+    blocks: AddressMap<LiveBlocks>,
     memory: Memory,
     is_on_disk: bool,
-}
-
-enum Entry {
-    Owned(Block),
-    /// Since a call of `get`.
-    Shared(SharedBlock),
 }
 
 impl AddressAllocator {
@@ -69,18 +66,22 @@ impl AddressAllocator {
     #[inline(always)]
     pub fn alloc(&self, request: Request<'_>) -> Result<usize> {
         self.blocks.check_process("allocate")?;
-        let outcome = self.memory.alloc_with(request);
-        let addr = match &outcome {
-            Ok(block) => self.address_of(block, &request),
-            Err(error) => return Err(error.clone()),
-        };
-        // The block moves only after the lock has drained the store buffer. Wide loads of its
-        // freshly written fields would otherwise stall.
-        if let hash_map::Entry::Vacant(place) = self.blocks.shard_for(addr).entries.entry(addr)
-            && let Ok(block) = outcome
-        {
-            place.insert(Entry::Owned(block));
+        // Both paths borrow this one copy. To load a request that was just stored would stall.
+        let request = &request.started();
+        if self.is_on_disk || !RawBlock::can_serve(request) {
+            return self.alloc_block(request);
         }
+        let block = RawBlock::alloc(&self.memory, request)?;
+        let addr = block.addr();
+        self.blocks.shard_for(addr).entries.insert_raw(block);
+        Ok(addr)
+    }
+
+    #[inline(never)]
+    fn alloc_block(&self, request: &Request<'_>) -> Result<usize> {
+        let block = self.memory.alloc_with(*request)?;
+        let addr = self.address_of(&block, request);
+        self.insert(addr, Entry::Owned(block));
         Ok(addr)
     }
 
@@ -91,28 +92,33 @@ impl AddressAllocator {
         if self.blocks.is_inherited() {
             return Ok(());
         }
-        let freed = match stream {
-            None => self.blocks.remove_and(addr, drop).map(Ok),
-            Some(stream) => self.blocks.remove_and(addr, |(_, entry)| match entry {
-                Entry::Owned(ref block) => block.use_on(stream),
-                Entry::Shared(ref block) => block.use_on(stream),
-            }),
-        };
-        freed.unwrap_or_else(|| Err(self.not_live("free", addr)))
+        match self.blocks.find_own(|it| it.remove_raw(addr)) {
+            // SAFETY: it came from this memory.
+            Some(block) => unsafe { block.free(&self.memory, stream) },
+            None => return self.search_and_free(addr, stream),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn search_and_free(&self, addr: usize, stream: Option<&Stream>) -> Result<()> {
+        match (self.unshare(self.remove("free", addr)?), stream) {
+            (Ok(block), Some(stream)) => block.use_on(stream),
+            (Err(shared), Some(stream)) => shared.use_on(stream),
+            (_, None) => Ok(()),
+        }
     }
 
     /// Resizes the block at `addr` as [`Block::resize_with`] does, and returns its new address. On
     /// failure it is still at `addr`. Fails while a handle from [`get`](Self::get) exists.
     pub fn resize(&self, addr: usize, request: Request<'_>) -> Result<usize> {
         self.blocks.check_process("resize")?;
-        let entry = self.blocks.remove(addr);
-        let mut block = match entry.ok_or_else(|| self.not_live("resize", addr))? {
-            Entry::Owned(block) => block,
-            Entry::Shared(shared) => shared.thaw().map_err(|shared| {
-                self.blocks.insert(addr, Entry::Shared(shared));
+        let mut block = self
+            .unshare(self.remove("resize", addr)?)
+            .map_err(|shared| {
+                self.insert(addr, Entry::Shared(shared));
                 Error::invalid("resize", format!("the block at {addr:#x} is in use"))
-            })?,
-        };
+            })?;
         // The caller still has the address after a panic in a `Reclaim`, so the block must stay.
         let outcome = catch_unwind(AssertUnwindSafe(|| block.resize_with(request)));
         let addr = match outcome {
@@ -120,7 +126,7 @@ impl AddressAllocator {
             Ok(Ok(())) => self.address_of(&block, &request),
             _ => addr,
         };
-        self.blocks.insert(addr, Entry::Owned(block));
+        self.insert(addr, Entry::Owned(block));
         outcome
             .unwrap_or_else(|panic| resume_unwind(panic))
             .map(|()| addr)
@@ -131,9 +137,9 @@ impl AddressAllocator {
     pub fn get(&self, addr: usize) -> Result<SharedBlock> {
         self.blocks.check_process("find a block")?;
         let found = self.blocks.find(addr, |entries| {
-            let shared = match entries.remove(&addr)? {
-                Entry::Owned(block) => block.freeze(),
+            let shared = match entries.remove(addr)? {
                 Entry::Shared(shared) => shared,
+                entry => self.unshare(entry).map_or_else(|it| it, Block::freeze),
             };
             entries.insert(addr, Entry::Shared(shared.clone()));
             Some(shared)
@@ -141,7 +147,25 @@ impl AddressAllocator {
         found.ok_or_else(|| self.not_live("find a block", addr))
     }
 
-    #[inline]
+    fn insert(&self, addr: usize, entry: Entry) {
+        self.blocks.shard_for(addr).entries.insert(addr, entry);
+    }
+
+    fn remove(&self, operation: &'static str, addr: usize) -> Result<Entry> {
+        let entry = self.blocks.find(addr, |it| it.remove(addr));
+        entry.ok_or_else(|| self.not_live(operation, addr))
+    }
+
+    /// The block of one of its entries, unless a handle from [`get`](Self::get) shares that.
+    fn unshare(&self, entry: Entry) -> Result<Block, SharedBlock> {
+        match entry {
+            // SAFETY: it came from this memory.
+            Entry::Raw(block) => Ok(unsafe { block.into_block(&self.memory) }),
+            Entry::Owned(block) => Ok(block),
+            Entry::Shared(shared) => shared.thaw(),
+        }
+    }
+
     fn address_of(&self, block: &Block, request: &Request<'_>) -> usize {
         if self.is_on_disk || block.size() == 0 {
             self.stand_in(request)
@@ -168,6 +192,16 @@ impl AddressAllocator {
             ),
         };
         Error::invalid(operation, detail).with_backend(self.memory.info().name())
+    }
+}
+
+impl Drop for AddressAllocator {
+    fn drop(&mut self) {
+        if !self.blocks.is_inherited() {
+            let shards: Vec<_> = self.blocks.drain().collect();
+            let entries = shards.into_iter().flat_map(LiveBlocks::into_entries);
+            entries.for_each(|entry| drop(self.unshare(entry)));
+        }
     }
 }
 

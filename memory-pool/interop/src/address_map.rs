@@ -1,7 +1,5 @@
-//! A table from addresses to their owners, for many threads.
+//! A table by address that is split into shards, for many threads.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
 use std::mem;
 
 use memory_core_handles::internal::spin::{Guard, SpinLock};
@@ -24,24 +22,22 @@ pub(crate) struct AddressMap<T: Send> {
     fork: ForkStamp,
 }
 
-pub(crate) type Entries<T> = HashMap<usize, T, BuildHasherDefault<AddressHasher>>;
-
 pub(crate) struct Shard<T> {
-    pub(crate) entries: Entries<T>,
+    pub(crate) entries: T,
     /// How many of its thread's next entries go to the shared shards.
     to_share: usize,
 }
 
-impl<T> Shard<T> {
+impl<T: Default> Shard<T> {
     fn new() -> SpinLock<Self> {
         SpinLock::new(Self {
-            entries: Entries::default(),
+            entries: T::default(),
             to_share: 0,
         })
     }
 }
 
-impl<T: Send> AddressMap<T> {
+impl<T: Default + Send> AddressMap<T> {
     pub(crate) fn new() -> Self {
         Self {
             own: PerThread::new(),
@@ -66,11 +62,6 @@ impl<T: Send> AddressMap<T> {
         Ok(())
     }
 
-    /// `addr` is not in the map.
-    pub(crate) fn insert(&self, addr: usize, value: T) {
-        self.shard_for(addr).entries.insert(addr, value);
-    }
-
     /// The shard for a new entry at `addr`.
     #[inline(always)]
     pub(crate) fn shard_for(&self, addr: usize) -> Guard<'_, Shard<T>> {
@@ -84,57 +75,15 @@ impl<T: Send> AddressMap<T> {
         self.shared(addr).lock()
     }
 
-    /// Removes the entry of `addr` and gives it to `then`, with no lock held. Each way of finding
-    /// it has its own call, so that the usual one copies the entry only once, and whole.
+    /// Shows `look` this thread's shard, under its lock.
     #[inline(always)]
-    pub(crate) fn remove_and<R>(
-        &self,
-        addr: usize,
-        then: impl FnOnce((usize, T)) -> R,
-    ) -> Option<R> {
-        if let Some(own) = self.own.get() {
-            let mut own = own.lock();
-            if let Some(entry) = own.entries.remove_entry(&addr) {
-                drop(own);
-                return Some(then(entry));
-            }
-        }
-        self.remove_elsewhere_and(addr, then)
-    }
-
-    #[inline(never)]
-    fn remove_elsewhere_and<R>(
-        &self,
-        addr: usize,
-        then: impl FnOnce((usize, T)) -> R,
-    ) -> Option<R> {
-        self.search(addr, |entries| entries.remove_entry(&addr))
-            .map(then)
-    }
-
-    #[inline(always)]
-    pub(crate) fn remove(&self, addr: usize) -> Option<T> {
-        self.remove_and(addr, |(_, value)| value)
+    pub(crate) fn find_own<R>(&self, look: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        look(&mut self.own.get()?.lock().entries)
     }
 
     /// Shows `look` the shards that may have `addr`, each under its lock, until it finds something.
-    #[inline(always)]
-    pub(crate) fn find<R>(
-        &self,
-        addr: usize,
-        look: impl Fn(&mut Entries<T>) -> Option<R>,
-    ) -> Option<R> {
-        if let Some(own) = self.own.get()
-            && let Some(found) = look(&mut own.lock().entries)
-        {
-            return Some(found);
-        }
-        self.search(addr, look)
-    }
-
-    #[inline(never)]
-    fn search<R>(&self, addr: usize, look: impl Fn(&mut Entries<T>) -> Option<R>) -> Option<R> {
-        let found = look(&mut self.shared(addr).lock().entries);
+    pub(crate) fn find<R>(&self, addr: usize, look: impl Fn(&mut T) -> Option<R>) -> Option<R> {
+        let found = (self.find_own(&look)).or_else(|| look(&mut self.shared(addr).lock().entries));
         found.or_else(|| {
             self.own.iter().find_map(|shard| {
                 let mut shard = shard.lock();
@@ -143,6 +92,12 @@ impl<T: Send> AddressMap<T> {
                 Some(found)
             })
         })
+    }
+
+    /// Empties every shard.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> {
+        let shards = self.own.iter().chain(&self.shared);
+        shards.map(|shard| mem::take(&mut shard.lock().entries))
     }
 
     fn shared(&self, addr: usize) -> &SpinLock<Shard<T>> {
@@ -154,7 +109,7 @@ impl<T: Send> AddressMap<T> {
 impl<T: Send> Drop for AddressMap<T> {
     fn drop(&mut self) {
         // The fork may have caught a table half changed.
-        if self.is_inherited() {
+        if self.fork.is_inherited() {
             mem::forget((mem::take(&mut self.own), mem::take(&mut self.shared)));
         }
     }
@@ -162,26 +117,7 @@ impl<T: Send> Drop for AddressMap<T> {
 
 /// The low bits of an address are mostly alignment, so both halves of a product are folded.
 #[inline]
-fn mix(addr: usize) -> u64 {
+pub(crate) fn mix(addr: usize) -> u64 {
     let product = addr as u128 * 0x9E37_79B9_7F4A_7C15;
     (product >> 64) as u64 ^ product as u64
-}
-
-#[derive(Default)]
-pub(crate) struct AddressHasher(u64);
-
-impl Hasher for AddressHasher {
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.0
-    }
-
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_usize(byte.into()));
-    }
-
-    #[inline]
-    fn write_usize(&mut self, addr: usize) {
-        self.0 = mix(addr ^ self.0 as usize);
-    }
 }

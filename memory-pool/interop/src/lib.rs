@@ -17,6 +17,7 @@ mod dlpack;
 mod host_allocator;
 #[cfg(feature = "bytes")]
 mod into_bytes;
+mod live_blocks;
 
 pub use address_allocator::AddressAllocator;
 pub use dlpack::{DlpackTensor, ForeignMemory, ForeignMemoryMut};

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod owners;
+pub(crate) mod raw;
 mod resize;
 
 use std::any::Any;
@@ -53,6 +54,28 @@ impl BackendState {
             transfer,
             backend,
         }
+    }
+
+    /// Releases `allocation` if nothing has to be waited for here, and says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `allocation`, which is live memory of this backend that only `streams` use.
+    #[inline(always)]
+    unsafe fn try_release(&self, allocation: Allocation, streams: &mut StreamSet) -> bool {
+        if streams.is_empty() {
+            // SAFETY: nothing uses it, and safe code can have written only initialised bytes.
+            unsafe { self.backend.release(allocation, &[]) }
+        } else if self.orders_streams
+            && let Some(stream) = streams.take_single()
+        {
+            // SAFETY: likewise, but that the stream still uses it, and the backend orders work.
+            unsafe { self.backend.release(allocation, slice::from_ref(&stream)) };
+            drop_retained(stream);
+        } else {
+            return false;
+        }
+        true
     }
 }
 
@@ -203,19 +226,11 @@ impl Block {
 impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.whole.is_some() || self.allocation.size() == 0 {
-            self.release_after_streams();
-        } else if self.streams.is_empty() {
-            // SAFETY: this block owns the allocation, no stream uses it, and safe code can have
-            // written only initialised bytes.
-            unsafe { self.state.backend.release(self.allocation, &[]) }
-        } else if self.state.orders_streams
-            && let Some(stream) = self.streams.take_single()
+        if self.whole.is_some()
+            || self.allocation.size() == 0
+            // SAFETY: this block owns the whole allocation, and has all of its streams.
+            || !unsafe { self.state.try_release(self.allocation, &mut self.streams) }
         {
-            // SAFETY: likewise, but that the stream still uses it, and the backend orders work.
-            unsafe { (self.state.backend).release(self.allocation, slice::from_ref(&stream)) };
-            drop_retained(stream);
-        } else {
             self.release_after_streams();
         }
     }

@@ -14,4 +14,5 @@ pub use memory_core_contract::internal::*;
 pub use unwind::contain_panic;
 
 pub use crate::block::owners::{OwnedAllocation, owned_allocations};
+pub use crate::block::raw::RawBlock;
 pub use crate::watcher::{wake_all, when_ended};
