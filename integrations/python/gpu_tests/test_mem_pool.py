@@ -145,6 +145,12 @@ def test_memory_that_is_not_on_a_cuda_device_is_refused():
             mem_pool(hetmem.Pool(backend))
 
 
+def test_a_pool_of_chunks_is_refused():
+    pool = hetmem.Pool.from_config({"backend": "cuda:0", "pool": {"growth": "chunks"}})
+    with pytest.raises(ValueError, match="grows by pages"):
+        mem_pool(pool)
+
+
 def test_a_mem_pool_belongs_to_the_device_of_its_pool():
     need_two_devices()
     pool = hetmem.Pool("cuda:1")

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use memory_core::internal::ForkStamp;
 use memory_core::{Block, Deadline, Error, ErrorKind, Label, Memory, Request, Result};
 use memory_cuda::Gpu;
-use memory_pool::{BackendName, Stack, StackConfig, TrackerConfig, TrackerDetail};
+use memory_pool::{BackendName, Growth, Stack, StackConfig, TrackerConfig, TrackerDetail};
 use memory_telemetry::Tracker;
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
@@ -31,6 +31,7 @@ pub(crate) struct Pool {
     stack: DropDetached<Stack>,
     pub(crate) backend: BackendName,
     pub(crate) gpu: Option<Gpu>,
+    pub(crate) growth: Option<Growth>,
     /// Like `malloc`, a request that does not wait for other holders can only call the kernel.
     never_waits: bool,
     made_in: ForkStamp,
@@ -60,6 +61,7 @@ impl Pool {
             stack: DropDetached::new(stack),
             backend: config.backend,
             gpu,
+            growth: config.pool.growth,
             made_in: ForkStamp::now(),
         })
     }

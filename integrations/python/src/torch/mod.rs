@@ -10,6 +10,8 @@ mod sleep;
 use std::collections::HashMap;
 use std::ffi::c_int;
 
+use memory_pool::Growth;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::arguments::Limit;
@@ -43,6 +45,11 @@ fn torch_allocator_hooks(
 #[pyfunction]
 fn torch_segment_hooks(library: &str, pool: &Pool, peers: Vec<u32>) -> PyResult<SegmentHooks> {
     let gpu = pool.cuda_device("a MemPool")?;
+    if pool.growth == Some(Growth::Chunks) {
+        // PyTorch takes a segment for a whole allocation of the driver's when it makes an IPC handle.
+        let message = "a MemPool needs a pool that grows by pages, not by chunks";
+        return Err(PyValueError::new_err(message));
+    }
     library::load(library).or_raise()?;
     let memory = pool.stack()?.memory().clone();
     for peer in peers {
