@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use hashbrown::HashTable;
 use memory_core_handles::internal::spin::{Guard, SpinLock};
 use memory_core_handles::internal::{ForkStamp, PerThread};
 use memory_core_handles::{Error, ErrorKind, Result};
@@ -103,6 +104,33 @@ impl<T: Default + Send> AddressMap<T> {
     fn shared(&self, addr: usize) -> &SpinLock<Shard<T>> {
         // The table within a shard uses the lowest bits of the hash and the highest.
         &self.shared[(mix(addr) >> 40) as usize % (1 << SHARED_BITS)]
+    }
+}
+
+/// The plain kind of shard: a value for each address.
+pub(crate) struct ByAddress<V>(HashTable<(usize, V)>);
+
+impl<V> Default for ByAddress<V> {
+    fn default() -> Self {
+        Self(HashTable::new())
+    }
+}
+
+impl<V> ByAddress<V> {
+    /// `addr` has no value yet.
+    pub(crate) fn insert(&mut self, addr: usize, value: V) {
+        self.0
+            .insert_unique(mix(addr), (addr, value), |it| mix(it.0));
+    }
+
+    pub(crate) fn remove(&mut self, addr: usize) -> Option<V> {
+        let found = self.0.find_entry(mix(addr), |it| it.0 == addr);
+        let ((_, value), _) = found.ok()?.remove();
+        Some(value)
+    }
+
+    pub(crate) fn into_values(self) -> impl Iterator<Item = V> {
+        self.0.into_iter().map(|(_, value)| value)
     }
 }
 

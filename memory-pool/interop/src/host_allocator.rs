@@ -11,7 +11,7 @@ use memory_core_handles::{
     Access, Backend, Block, Error, ErrorKind, Memory, MemoryDescriptor, RegionMut, Request, Result,
 };
 
-use crate::address_map::AddressMap;
+use crate::address_map::{AddressMap, ByAddress};
 
 /// Puts the collections of `allocator-api2` and `hashbrown` in any memory that gives slices: a
 /// NUMA node, huge pages, pinned memory, or a pool or a budget on those. Clones are one allocator.
@@ -39,7 +39,7 @@ pub struct HostAllocator(Arc<Allocations>);
 struct Allocations {
     memory: Memory,
     /// By address, which is all that a collection gives back.
-    blocks: AddressMap<ClearOnDrop>,
+    blocks: AddressMap<ByAddress<ClearOnDrop>>,
 }
 
 /// A block in which anything may have been stored.
@@ -61,12 +61,13 @@ impl Drop for ClearOnDrop {
 }
 
 /// Puts a block that a collection still uses back in the map, even if a `Reclaim` panics.
-struct InUse<'a>(&'a AddressMap<ClearOnDrop>, Option<ClearOnDrop>);
+struct InUse<'a>(&'a AddressMap<ByAddress<ClearOnDrop>>, Option<ClearOnDrop>);
 
 impl Drop for InUse<'_> {
     fn drop(&mut self) {
         if let Some(block) = self.1.take() {
-            self.0.insert(block.0.addr(), block);
+            let addr = block.0.addr();
+            self.0.shard_for(addr).entries.insert(addr, block);
         }
     }
 }
@@ -96,7 +97,7 @@ impl HostAllocator {
         })?;
         let addr = block.addr();
         if request.size() != 0 {
-            blocks.insert(addr, ClearOnDrop(block));
+            (blocks.shard_for(addr).entries).insert(addr, ClearOnDrop(block));
         }
         slice_at(addr, request.size())
     }
@@ -104,7 +105,7 @@ impl HostAllocator {
     /// The address of the block at `addr` once the backend has resized it, if it could.
     fn resize_without_copy(&self, addr: usize, new: Layout) -> Option<usize> {
         let blocks = &self.0.blocks;
-        let mut in_use = InUse(blocks, blocks.remove(addr));
+        let mut in_use = InUse(blocks, blocks.find(addr, |it| it.remove(addr)));
         let block = in_use.1.as_mut()?;
         block.clear_from(new.size());
         (block.0.resize_without_copy(request_for(new))).then(|| block.0.addr())
@@ -169,7 +170,8 @@ unsafe impl Allocator for HostAllocator {
         // cannot be cleared, and without that it cannot go back.
         if layout.size() != 0 && !self.0.blocks.is_inherited() {
             // After a panic in the backend, a collection that is resizing would keep this address.
-            contain_panic(|| drop(self.0.blocks.remove(first.addr().get())));
+            let addr = first.addr().get();
+            contain_panic(|| drop(self.0.blocks.find(addr, |it| it.remove(addr))));
         }
     }
 

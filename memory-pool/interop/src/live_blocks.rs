@@ -4,7 +4,7 @@ use hashbrown::HashTable;
 use memory_core_handles::internal::RawBlock;
 use memory_core_handles::{Block, SharedBlock};
 
-use crate::address_map::mix;
+use crate::address_map::{ByAddress, mix};
 
 pub(crate) enum Entry {
     Raw(RawBlock),
@@ -18,7 +18,7 @@ pub(crate) enum Entry {
 #[derive(Default)]
 pub(crate) struct LiveBlocks {
     raw: HashTable<RawBlock>,
-    others: HashTable<(usize, Entry)>,
+    others: ByAddress<Entry>,
 }
 
 impl LiveBlocks {
@@ -35,19 +35,15 @@ impl LiveBlocks {
 
     /// No live block has `addr`.
     pub(crate) fn insert(&mut self, addr: usize, entry: Entry) {
-        (self.others).insert_unique(mix(addr), (addr, entry), |it| mix(it.0));
+        self.others.insert(addr, entry);
     }
 
     pub(crate) fn remove(&mut self, addr: usize) -> Option<Entry> {
-        self.remove_raw(addr).map(Entry::Raw).or_else(|| {
-            let found = self.others.find_entry(mix(addr), |it| it.0 == addr);
-            let ((_, entry), _) = found.ok()?.remove();
-            Some(entry)
-        })
+        (self.remove_raw(addr).map(Entry::Raw)).or_else(|| self.others.remove(addr))
     }
 
     pub(crate) fn into_entries(self) -> impl Iterator<Item = Entry> {
-        let others = self.others.into_iter().map(|(_, entry)| entry);
+        let others = self.others.into_values();
         self.raw.into_iter().map(Entry::Raw).chain(others)
     }
 }
