@@ -1,6 +1,7 @@
 //! The background threads that all futures and tiers of a process share, and their timers.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -8,8 +9,6 @@ use std::{mem, thread};
 
 use memory_core_contract::internal::{ForkStamp, PerProcess, lock};
 use memory_core_contract::{Deadline, Error};
-
-use crate::internal::unwind::contain_panic;
 
 /// More than one, so that a holder which spills to a slow disk does not delay unrelated requests.
 const MOST_QUEUED_AT_ONCE: usize = 4;
@@ -171,4 +170,10 @@ impl Workers {
             }
         }
     }
+}
+
+/// A panic in a user's waker or destructor must not end a thread on which other tasks count. This
+/// file has its own copy, because the budgets' loom models compile it outside this crate.
+fn contain_panic(call: impl FnOnce()) {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(mem::forget);
 }
