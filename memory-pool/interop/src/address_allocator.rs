@@ -1,9 +1,9 @@
 //! Allocating for code that keeps only an address.
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fmt, mem};
 
 use memory_core_handles::internal::RawBlock;
 use memory_core_handles::{
@@ -197,11 +197,14 @@ impl AddressAllocator {
 
 impl Drop for AddressAllocator {
     fn drop(&mut self) {
-        if !self.blocks.is_inherited() {
-            let shards: Vec<_> = self.blocks.drain().collect();
-            let entries = shards.into_iter().flat_map(LiveBlocks::into_entries);
-            entries.for_each(|entry| drop(self.unshare(entry)));
+        if self.blocks.is_inherited() {
+            // The blocks are leaked, and raw ones do not keep their backend alive.
+            return mem::forget(self.memory.clone());
         }
+        // All get their references first, so a panic in one release leaves the others sound.
+        let shards: Vec<_> = self.blocks.drain().collect();
+        let entries = shards.into_iter().flat_map(LiveBlocks::into_entries);
+        drop(entries.map(|it| self.unshare(it)).collect::<Vec<_>>());
     }
 }
 
