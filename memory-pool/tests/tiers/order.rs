@@ -134,6 +134,28 @@ fn a_prefetch_returns_while_its_victims_wait_for_a_stream() {
 }
 
 #[test]
+fn a_dropped_buffer_that_is_to_be_fetched_or_spilled_keeps_no_new_one_out() {
+    for dropped in [0, 3] {
+        let tiers = host_and_disk(2, 4);
+        let mut buffers = units(&tiers, 5, Kept);
+        let (stream, controls) = Late::stalled_stream();
+        for buffer in &buffers[3..] {
+            buffer.read().unwrap().use_on(&stream).unwrap();
+        }
+        assert_eq!(tiers.prefetch(&buffers[..1], PinOptions::new()).unwrap(), 1);
+        let soon = || PinOptions::new().with_deadline(Duration::from_millis(20));
+        let kind = || tiers.alloc_with(UNIT, Kept, soon()).unwrap_err().kind();
+        assert_eq!(kind(), ErrorKind::OutOfMemory);
+        buffers.remove(dropped);
+        assert_eq!(kind(), ErrorKind::TimedOut);
+        controls.stalled.store(false, SeqCst);
+        drop(tiers.alloc_with(UNIT, Kept, with_long_deadline()).unwrap());
+        drop(buffers);
+        assert_empty(&tiers);
+    }
+}
+
+#[test]
 fn freed_memory_is_reused_only_after_its_streams() {
     let tiers = on_demand().tier(HostBackend::new(), UNIT).build().unwrap();
     let (stream, controls) = Late::stalled_stream();

@@ -8,7 +8,7 @@ use super::room::{Need, Room, RoomSearch};
 use crate::options::TierSet;
 use crate::state::{Id, State};
 
-/// The prefetches to one tier. Each holds a handle to its buffer.
+/// The prefetches to one tier. Each keeps its buffer's id from being reused.
 #[derive(Default)]
 pub(super) struct Prefetches {
     queue: VecDeque<(Id, TierSet)>,
@@ -44,7 +44,6 @@ impl Prefetches {
             };
             allowance = left;
             if is_wanted(state, id, accepted) {
-                state.add_handle(id);
                 state.entries[id].awaits_prefetch = true;
                 self.queue.push_back((id, accepted));
                 self.bytes += len;
@@ -86,7 +85,7 @@ impl Prefetches {
             self.queue.pop_front();
             self.bytes -= len;
             state.entries[id].awaits_prefetch = false;
-            state.drop_handle(id);
+            state.free_if_unused(id);
         }
     }
 }

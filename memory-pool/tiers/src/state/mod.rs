@@ -107,17 +107,25 @@ impl State {
         self.free_if_unused(id);
     }
 
-    /// Returns whether the buffer is gone.
+    /// Returns whether the buffer's memory is gone. One that nobody can use any more ceases to count
+    /// as kept at once, even if a copy still has its memory or a queue of prefetches its id.
     pub(crate) fn free_if_unused(&mut self, id: Id) -> bool {
         let entry = &self.entries[id];
-        if entry.handles > 0 || entry.locks > 0 || entry.motion.is_running() {
+        if entry.handles > 0 || entry.locks > 0 {
+            return false;
+        }
+        if entry.kept {
+            self.kept.remove(self.tiers[0].footprint(entry.size));
+            self.edit(id, |entry| entry.kept = false);
+            self.note_release();
+        }
+        if self.entries[id].motion.is_running() {
             return false;
         }
         self.drop_backup(id);
         self.drop_primary(id);
-        let entry = self.entries.remove(id);
-        if entry.kept {
-            self.kept.remove(self.tiers[0].footprint(entry.size));
+        if !self.entries[id].awaits_prefetch {
+            self.entries.remove(id);
         }
         true
     }
