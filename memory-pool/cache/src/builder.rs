@@ -23,11 +23,11 @@ const MAX_LAYERS: usize = 1 << 16;
 /// Suits direct I/O on every common disk.
 const SECTOR: usize = 4096;
 /// A job copies about this much, and at most so many blocks.
-const BATCH: (usize, usize) = (2 << 20, 512);
+const BATCH: (usize, usize) = (1 << 20, 512);
 /// A tier keeps this many batches copied down ahead of need, but no more than a sixteenth of itself.
-const HEADROOM_BATCHES: usize = 8;
+const HEADROOM_BATCHES: usize = 16;
 /// A disk that is the last tier gives up one block in this many to save writing blocks again.
-const DUPLICATE_SHARE: usize = 64;
+const DUPLICATE_SHARE: usize = 16;
 /// The bytes of staging memory, and the jobs that can use it at once.
 const STAGING: (usize, usize) = (8 << 20, 4);
 

@@ -47,7 +47,7 @@ impl Job {
 
 pub(super) struct Jobs {
     /// The most blocks in a job without a stream.
-    batch: usize,
+    pub(super) batch: usize,
     queued: [VecDeque<Job>; 2],
     running: [usize; 2],
 }
@@ -86,9 +86,13 @@ impl Jobs {
     }
 
     /// Queues copies to lower tiers. Neighbouring blocks get neighbouring slots, where those were
-    /// free, so that their copies can be merged.
-    pub(super) fn push_writes(&mut self, mut copies: Vec<BlockCopy>) {
-        copies.sort_by_key(|copy| (copy.to.tier, copy.from));
+    /// free, so that their copies can be merged. In memory that takes neighbours at the source. A
+    /// disk gathers from anywhere, so it keeps the order of demotion, which is that of the chains
+    /// that will be read and dropped together.
+    pub(super) fn push_writes(&mut self, mut copies: Vec<BlockCopy>, is_disk: &[bool]) {
+        copies.sort_by_key(|&BlockCopy { from, to, .. }| {
+            (to.tier, from.tier, (!is_disk[to.tier]).then_some(from.slot))
+        });
         let mut places: Vec<_> = copies.iter().map(|copy| copy.to).collect();
         places.sort_unstable();
         copies

@@ -355,13 +355,13 @@ impl Planner {
             let wanted = missing + self.index.counts.needing_top_slot;
             let is_idle = self.is_idle();
             let mut room = Room::new(&mut self.index);
-            room.make(wanted);
+            room.make(wanted, self.jobs.batch);
             if !room.has_freed && room.copies.is_empty() && is_idle {
                 room.force(wanted);
             }
             let (copies, evicted, has_freed) = (room.copies, room.evicted, room.has_freed);
             self.stats.evicted_blocks += evicted;
-            self.jobs.push_writes(copies);
+            self.jobs.push_writes(copies, &self.is_disk);
             if !has_freed {
                 break;
             }

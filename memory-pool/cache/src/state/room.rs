@@ -27,7 +27,7 @@ impl<'a> Room<'a> {
     /// Works towards `wanted` available slots in the top tier, and the headroom of every tier. What
     /// a tier cannot demote for want of slots is asked of the next one, and what the last one
     /// lacks is evicted. A victim can be in any tier, since a free slot anywhere does as well.
-    pub(super) fn make(&mut self, mut wanted: usize) {
+    pub(super) fn make(&mut self, mut wanted: usize, batch: usize) {
         let last = self.index.last_tier();
         self.save();
         let mut surplus = 0;
@@ -36,7 +36,7 @@ impl<'a> Room<'a> {
             surplus += slots.expected().saturating_sub(wanted + slots.headroom);
             let mut short = (wanted + slots.headroom).saturating_sub(slots.expected());
             // Headroom is refilled in batches.
-            if wanted <= slots.expected() && short < slots.headroom / 4 {
+            if wanted <= slots.expected() && short < batch.min(slots.headroom / 4) {
                 short = 0;
             }
             while short > 0 && self.demote(tier, tier + 1) {
