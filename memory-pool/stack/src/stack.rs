@@ -63,13 +63,20 @@ impl StackConfig {
     }
 
     /// Like [`build`](Self::build), within a budget that others share. The configuration's own
-    /// budget, if it has one, is [nested](Budget::nested) in that.
+    /// budget, if it has one, is [nested](Budget::nested) in that. A budget on other memory than
+    /// the backend's is refused.
     pub fn build_under(&self, budget: &Budget) -> Result<Stack> {
         self.build_in(Some(budget))
     }
 
     fn build_in(&self, outer: Option<&Budget>) -> Result<Stack> {
         let backend = self.open(self.backend, "backend")?;
+        if let Some(outer) = outer.filter(|it| it.is_elsewhere(backend.info().kind())) {
+            let (backend, budget, resource) = (self.backend, outer.name(), outer.resource().id);
+            let detail =
+                format!("the budget `{budget}` is on {resource}, and cannot limit {backend}");
+            return Err(invalid("backend", &detail));
+        }
         let name = (self.name.clone()).unwrap_or_else(|| self.backend.to_string());
         let budget = match (self.budget, outer) {
             (None, outer) => outer.cloned(),

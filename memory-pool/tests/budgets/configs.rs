@@ -60,6 +60,15 @@ fn stacks_under_one_budget_share_it_and_keep_their_own() {
 }
 
 #[test]
+fn a_budget_on_other_memory_is_refused() {
+    let on_disk = config(json!({ "backend": "disk" }));
+    let error = on_disk.build_under(&budget(MIB)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    let cause = "the budget `test` is on host, and cannot limit disk";
+    assert!(error.to_string().contains(cause), "{error}");
+}
+
+#[test]
 fn an_error_names_its_field() {
     let host = |capacity| json!({ "backend": "host", "capacity": capacity });
     for (field, mut value) in [

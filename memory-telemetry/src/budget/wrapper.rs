@@ -12,7 +12,7 @@ use memory_core_handles::{
 
 use super::handle::Budget;
 use super::lease::Lease;
-use crate::discovery::{MemoryResource, MemoryResourceKind};
+use crate::discovery::MemoryResourceKind;
 
 /// A backend held to a [`Budget`], from [`Budget::wrap`].
 ///
@@ -46,11 +46,10 @@ impl Budget {
         // Memory that the CPU addresses may get its pages only when it is first touched.
         let is_eager =
             !info.access().is_addressable() || matches!(info.kind(), StorageKind::Disk(_));
-        let resource = self.resource();
-        if is_elsewhere(info.kind(), &resource) {
+        if self.is_elsewhere(info.kind()) {
             tracing::warn!(
                 budget = self.name(),
-                resource = resource.id,
+                resource = self.resource().id,
                 backend = info.name(),
                 "a budget wraps a backend whose memory is not on its resource"
             );
@@ -67,26 +66,28 @@ impl Budget {
             upstream: backend,
         }
     }
-}
 
-/// Whether memory of this kind is known not to come from `resource`.
-fn is_elsewhere(kind: StorageKind, resource: &MemoryResource) -> bool {
-    let is_another_device = |vendor: &str, ordinal: u32| {
-        let is_numbered = ["cuda:", "rocm:"]
-            .iter()
-            .any(|it| resource.id.starts_with(it));
-        let is_another = is_numbered && resource.id != format!("{vendor}:{ordinal}");
-        // An AMD APU's runtime may allocate device memory from the pinned resource.
-        resource.id != format!("pinned:rocm:{ordinal}")
-            && (resource.kind != MemoryResourceKind::Device || is_another)
-    };
-    match kind {
-        StorageKind::System | StorageKind::Pinned => !resource.is_host_memory(),
-        StorageKind::Disk(_) => resource.kind != MemoryResourceKind::Disk,
-        StorageKind::Device(ordinal) => is_another_device("cuda", ordinal),
-        StorageKind::RocmDevice(ordinal) => is_another_device("rocm", ordinal),
-        // Unified memory moves between the host and a GPU, and a third party's may be anywhere.
-        _ => false,
+    /// Whether memory of this kind is known not to come from this budget's resource.
+    #[doc(hidden)]
+    pub fn is_elsewhere(&self, kind: StorageKind) -> bool {
+        let resource = self.resource();
+        let is_another_device = |vendor: &str, ordinal: u32| {
+            let is_numbered = ["cuda:", "rocm:"]
+                .iter()
+                .any(|it| resource.id.starts_with(it));
+            let is_another = is_numbered && resource.id != format!("{vendor}:{ordinal}");
+            // An AMD APU's runtime may allocate device memory from the pinned resource.
+            resource.id != format!("pinned:rocm:{ordinal}")
+                && (resource.kind != MemoryResourceKind::Device || is_another)
+        };
+        match kind {
+            StorageKind::System | StorageKind::Pinned => !resource.is_host_memory(),
+            StorageKind::Disk(_) => resource.kind != MemoryResourceKind::Disk,
+            StorageKind::Device(ordinal) => is_another_device("cuda", ordinal),
+            StorageKind::RocmDevice(ordinal) => is_another_device("rocm", ordinal),
+            // Unified memory moves between the host and a GPU, and a third party's may be anywhere.
+            _ => false,
+        }
     }
 }
 
