@@ -1,11 +1,13 @@
 //! Pools, arenas and tiers, each on private memory and on memory that a child shares.
 
 use std::env;
+use std::sync::Arc;
 
 use memory_core::Result;
 use memory_core::conformance::{Faults, Faulty};
 use memory_core::prelude::*;
 use memory_disk::{DiskBackend, DiskStorage, MappedFile};
+use memory_host::HostBackend;
 use memory_pool::{
     AddressAllocator, ArenaAllocator, BlockPoolStats, Copier, Pool, PoolStats, TensorBlockPool,
     Tiers,
@@ -261,11 +263,15 @@ pub(crate) fn host_allocator() -> Result<()> {
 
 pub(crate) fn addresses() -> Result<()> {
     let new = || Ok::<_, Error>(AddressAllocator::new(&Memory::new(Pool::new(host())?)));
-    let (allocator, idle) = (new()?, new()?);
+    let (allocator, backend) = (new()?, Arc::new(HostBackend::new()));
+    let idle = AddressAllocator::new(&Memory::new(backend.clone()));
     let (addr, request) = (allocator.alloc(Request::new(100))?, Request::new(1));
     idle.alloc(request)?;
     let work = || allocator.get(addr).map(drop);
-    fork_during(work, idle, |_dropped| {
+    fork_during(work, idle, |inherited| {
+        // Its block is leaked, and so the backend of that block must stay.
+        drop(inherited);
+        assert_eq!(Arc::strong_count(&backend), 2);
         assert_refused(allocator.alloc(request));
         assert_refused(allocator.resize(addr, request));
         assert_refused(allocator.get(addr));

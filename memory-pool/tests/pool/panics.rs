@@ -154,6 +154,18 @@ fn an_upstream_that_panics_on_the_old_block_of_a_resize_leaves_a_true_address() 
 }
 
 #[test]
+fn an_upstream_that_panics_on_one_block_of_a_dropped_allocator_gets_the_others() {
+    let faults = Faults::new();
+    let upstream = PanicsOnce(Faulty::new(HostBackend::new(), &faults), false.into());
+    let allocator = AddressAllocator::new(&Memory::new(upstream));
+    for _ in 0..8 {
+        allocator.alloc(Request::new(64)).unwrap();
+    }
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(allocator))).is_err());
+    assert_eq!(faults.held_bytes(), 64);
+}
+
+#[test]
 #[cfg(feature = "allocator-api2")]
 fn an_upstream_that_panics_on_the_old_block_of_a_vector_leaves_it_its_elements() {
     let allocator = memory_pool::HostAllocator::new(panics_on_its_first_release()).unwrap();
