@@ -3,8 +3,8 @@
 
 use std::mem;
 
-use memory_core_handles::Result;
 use memory_core_handles::internal::is_live_hold;
+use memory_core_handles::{Deadline, Result};
 use memory_pool_staging::internal::copy_through_heap;
 
 use super::maintenance::MaintenanceGuard;
@@ -14,7 +14,7 @@ use super::shared::{LINE, PoolTable, Shared};
 
 /// The caller keeps the pool open.
 pub(super) fn run(pool: &Shared) -> Result<usize> {
-    let Some(_guard) = MaintenanceGuard::take(&pool.table) else {
+    let Some(_guard) = MaintenanceGuard::take(&pool.table, Deadline::NEVER) else {
         return Ok(0);
     };
     pool.collect_idle();

@@ -27,14 +27,14 @@ impl<'a, C> MaintenanceGuard<'a, C> {
         })
     }
 
-    /// Waits for the guard, unless [`may_wait`] forbids that.
-    pub(super) fn take(table: &'a SpinLock<Table<C>>) -> Option<Self> {
+    /// Waits for the guard until `deadline`, unless [`may_wait`] forbids that.
+    pub(super) fn take(table: &'a SpinLock<Table<C>>, deadline: Deadline) -> Option<Self> {
         let mut backoff = Backoff::new();
         loop {
             match Self::try_take(table) {
-                None if may_wait() => backoff.pause(Deadline::NEVER),
+                None if may_wait() && backoff.pause(deadline) => {}
                 guard => return guard,
-            };
+            }
         }
     }
 }

@@ -87,7 +87,8 @@ impl TensorBlockPool {
             shared: shared.clone(),
         };
         let config = shared.config;
-        let guard = MaintenanceGuard::take(&shared.table).expect("nothing else knows the pool yet");
+        let guard =
+            MaintenanceGuard::try_take(&shared.table).expect("nothing else knows the pool yet");
         for done in (0..config.initial_blocks).step_by(config.chunk_blocks) {
             let blocks = config.chunk_blocks.min(config.initial_blocks - done);
             shared.add_chunk(&guard, blocks, None)?;
@@ -309,7 +310,7 @@ impl TensorBlockPool {
         if !self.shared.config.resizable || self.shared.fork_stamp.is_inherited() {
             return 0;
         }
-        MaintenanceGuard::take(&self.shared.table)
+        MaintenanceGuard::take(&self.shared.table, Deadline::NEVER)
             .map_or(0, |guard| self.shared.shrink(&guard, usize::MAX, 0))
     }
 

@@ -8,6 +8,7 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::time::Duration;
 
 use memory_core_handles::internal::ordering::{Fences, lock_for};
 use memory_core_handles::internal::spin::{Guard, SpinLock};
@@ -25,6 +26,10 @@ pub(super) type PoolTable = Table<Arc<Chunk>>;
 
 /// A block pool has one limit, so its queue has one line.
 pub(super) const LINE: usize = 0;
+
+/// How long a reclaim waits for another thread to stop growing a pool that has free blocks. It is
+/// short, because that thread may itself be waiting for the one that reclaims.
+const GROWTH_WAIT: Duration = Duration::from_millis(125);
 
 /// Neighbouring blocks that are allocated from the backend and released together.
 pub(super) struct Chunk {
@@ -171,10 +176,13 @@ impl Shared {
 }
 
 impl Reclaim for Shared {
-    fn reclaim(&self, bytes: usize, _deadline: Deadline) -> usize {
+    fn reclaim(&self, bytes: usize, deadline: Deadline) -> usize {
         let enough = bytes.div_ceil(self.config.stride);
         // This thread may hold the guard already, if the pool's own growth caused the reclaim.
-        let guard = MaintenanceGuard::try_take(&self.table);
+        let guard = match self.idle_bytes() {
+            0 => MaintenanceGuard::try_take(&self.table),
+            _ => MaintenanceGuard::take(&self.table, deadline.min(GROWTH_WAIT.into())),
+        };
         let is_busy_elsewhere = guard.is_none() && may_wait();
         let released = guard.map_or(0, |it| self.shrink(&it, enough, self.config.initial_blocks));
         let mut table = self.table.lock();

@@ -1,6 +1,7 @@
 //! The order in which waiting requests are served, and when a later one may pass.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use memory_telemetry::MemoryBudget;
 
 use crate::budget;
 use crate::executor::{AGES, eventually, start};
-use crate::stacks::{Held, Source, UNITS, on_every_pair};
+use crate::stacks::{Held, Source, UNIT, UNITS, on_every_pair};
 
 fn fill(source: &Source, units: usize) -> Vec<Held> {
     (0..units).map(|_| source.take(1, None).unwrap()).collect()
@@ -182,4 +183,45 @@ fn a_pool_waits_for_an_upstream_whose_limit_is_only_what_is_free_now() {
     ] {
         source.take(1, Some(Deadline::NEVER)).unwrap();
     }
+}
+
+#[test]
+fn a_block_pool_gives_up_the_idle_part_of_a_batch_that_it_is_growing_for() {
+    /// Takes its time to refuse a second chunk.
+    #[derive(Debug)]
+    struct OneChunk(HostBackend, AtomicUsize);
+
+    // SAFETY: it passes each call on, or fails.
+    unsafe impl Backend for OneChunk {
+        fn info(&self) -> &BackendInfo {
+            self.0.info()
+        }
+
+        unsafe fn allocate(&self, request: &Request<'_>) -> Result<Allocation, Error> {
+            if self.1.fetch_add(1, SeqCst) > 0 {
+                thread::sleep(Duration::from_millis(40));
+                return Err(Error::new(ErrorKind::OutOfMemory, "allocate", ""));
+            }
+            // SAFETY: the caller's duties are the same.
+            unsafe { self.0.allocate(request) }
+        }
+
+        unsafe fn release(&self, allocation: Allocation, streams: &[Stream]) {
+            // SAFETY: the caller's duties are the same.
+            unsafe { self.0.release(allocation, streams) }
+        }
+    }
+
+    let is_served = |_| {
+        let budget = budget(2 * UNIT);
+        let upstream = Arc::new(OneChunk(HostBackend::new(), 0.into()));
+        let blocks = Source::blocks(budget.wrap("blocks", upstream.clone()));
+        thread::scope(|scope| {
+            scope.spawn(|| assert!(blocks.take(2, None).is_err()));
+            eventually(|| upstream.1.load(SeqCst) > 1);
+            budget.lease("lease", 2 * UNIT as u64).is_ok()
+        })
+    };
+    // The wait is short, so a busy machine may need another try.
+    assert!((0..5).any(is_served));
 }
