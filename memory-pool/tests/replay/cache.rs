@@ -93,7 +93,9 @@ fn a_kept_disk_tier_knows_blocks_by_their_ids_in_the_next_run() {
     let (_, message) = run(&folder, 2, &options.replace("--block 4KiB", "--block 8KiB"));
     assert!(message.contains("another shape"), "{message}");
     fs::write(folder.path("kept/cache.blocks"), vec![0; 1 << 20]).unwrap();
-    assert_eq!(figures(&folder, options), [120, 80, 60]);
+    // With room to spare, one read covers a whole conversation and finds all of its damage.
+    let options = options.replace("host=64KiB", "host=1MiB");
+    assert_eq!(figures(&folder, &options), [120, 80, 60]);
 }
 
 #[test]
