@@ -5,6 +5,8 @@ use std::mem;
 use serde::{Deserialize, Serialize};
 
 /// A change in what a cache holds. A `tier` is the fastest one that has the block, from zero.
+///
+/// A key is serialised as 32 hexadecimal digits, since most JSON parsers round so large a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -12,8 +14,10 @@ pub enum CacheEvent {
     /// A block was published, or found in the store.
     Stored {
         /// The block's key.
+        #[serde(with = "hex")]
         key: u128,
         /// The key of the block before it.
+        #[serde(with = "optional_hex")]
         parent: Option<u128>,
         /// Where it is.
         tier: usize,
@@ -21,6 +25,7 @@ pub enum CacheEvent {
     /// The fastest tier that has a block is now another one.
     Moved {
         /// The block's key.
+        #[serde(with = "hex")]
         key: u128,
         /// Where it is now.
         tier: usize,
@@ -28,6 +33,7 @@ pub enum CacheEvent {
     /// A block has left every tier.
     Removed {
         /// The block's key.
+        #[serde(with = "hex")]
         key: u128,
     },
     /// The queue was full. Start again from [`resync_events`](crate::PrefixCache::resync_events).
@@ -35,6 +41,38 @@ pub enum CacheEvent {
         /// How many events are missing here.
         lost: u64,
     },
+}
+
+mod hex {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub(super) fn serialize<S: Serializer>(key: &u128, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&format_args!("{key:032x}"))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<u128, D::Error> {
+        let text = String::deserialize(from)?;
+        u128::from_str_radix(&text, 16)
+            .map_err(|_| de::Error::invalid_value(de::Unexpected::Str(&text), &"a hexadecimal key"))
+    }
+}
+
+mod optional_hex {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(transparent)]
+    struct Key(#[serde(with = "super::hex")] u128);
+
+    pub(super) fn serialize<S: Serializer>(key: &Option<u128>, to: S) -> Result<S::Ok, S::Error> {
+        key.map(Key).serialize(to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Option<u128>, D::Error> {
+        Ok(Option::deserialize(from)?.map(|Key(key)| key))
+    }
 }
 
 /// A bounded queue. It is only ever emptied whole, so what it drops always follows what it has.

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use memory_core::{Measure, MetricValue};
 use memory_pool_cache::CacheEvent::{self, Gap, Moved, Removed, Stored};
+use serde::Deserialize;
+use serde_json::json;
 
 use crate::*;
 
@@ -63,6 +65,36 @@ fn a_full_queue_reports_a_gap_and_a_resync_lists_parents_first() {
         cache.resync_events().unwrap(),
         (0..5).map(stored).collect::<Vec<_>>()
     );
+}
+
+#[test]
+fn keys_are_serialised_as_text_that_no_json_parser_rounds() {
+    let (key, parent) = (u128::MAX - 1, Some(10));
+    let events = [
+        Stored {
+            key,
+            parent,
+            tier: 0,
+        },
+        Stored {
+            key,
+            parent: None,
+            tier: 0,
+        },
+        Moved { key, tier: 1 },
+        Removed { key },
+    ];
+    let (high, low) = ("f".repeat(31) + "e", "0".repeat(31) + "a");
+    let expected = json!([
+        {"stored": {"key": high, "parent": low, "tier": 0}},
+        {"stored": {"key": high, "parent": null, "tier": 0}},
+        {"moved": {"key": high, "tier": 1}},
+        {"removed": {"key": high}},
+    ]);
+    assert_eq!(serde_json::to_value(events).unwrap(), expected);
+    assert_eq!(Vec::<CacheEvent>::deserialize(expected).unwrap(), events);
+    let refused = CacheEvent::deserialize(json!({"removed": {"key": "no key"}}));
+    assert!(refused.unwrap_err().to_string().contains("no key"));
 }
 
 #[test]
