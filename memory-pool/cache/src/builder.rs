@@ -13,12 +13,10 @@ use crate::events::EventQueue;
 use crate::layout::{BlockLayout, Shape, Strides};
 use crate::policy::{CachePolicy, Policy};
 use crate::runtime::Runtime;
-use crate::state::{Index, MAX_TIERS, Planner, Slots};
+use crate::state::{Index, MAX_BLOCKS, MAX_TIERS, Planner, Slots};
 use crate::stats::{CacheStats, CacheTierStats};
 use crate::storage::{Storage, Store, TierBytes, TierMemory};
 
-/// Ids fit the `int32` block tables of attention kernels.
-const MAX_BLOCKS: usize = i32::MAX as usize;
 const MAX_LAYERS: usize = 1 << 16;
 /// Suits direct I/O on every common disk.
 const SECTOR: usize = 4096;
@@ -123,8 +121,7 @@ impl PrefixCacheBuilder {
             .capacities()
             .map_err(|it| Error::invalid("build a prefix cache", it))?;
         let (shape, size, last) = (self.shape, self.shape.block_size(), capacities.len() - 1);
-        let open =
-            |it: &StoreOptions| Store::open(&it.folder, &it.fingerprint, shape, capacities[last]);
+        let open = |it: &StoreOptions| Store::open(&it.folder, &it.fingerprint, shape);
         let opened = self.store.as_ref().map(open).transpose()?;
 
         let (mut tiers, mut names) = (Vec::new(), Vec::new());
@@ -149,12 +146,16 @@ impl PrefixCacheBuilder {
             });
         }
         let (mut store, mut recovered) = (None, Vec::new());
-        if let Some((opened, blocks, found)) = opened {
+        if let Some((opened, found)) = opened {
+            // In a store that was once larger, the blocks that are kept can lie anywhere.
+            let ends = found.iter().map(|block| block.slot as usize + 1);
+            let slots = ends.fold(capacities[last], usize::max);
+            let blocks = opened.reserve_blocks(slots, size)?;
             (store, recovered) = (Some(opened), found);
             names.push("disk".into());
             tiers.push(TierMemory {
                 bytes: TierBytes::Stored(blocks),
-                strides: Strides::new(shape, BlockLayout::ByBlock, capacities[last]),
+                strides: Strides::new(shape, BlockLayout::ByBlock, slots),
                 is_checked: true,
             });
         }
@@ -222,7 +223,8 @@ impl PrefixCacheBuilder {
             ));
         } else if capacities.iter().map(|&it| it as u128).sum::<u128>() > MAX_BLOCKS as u128 {
             return Err(format!(
-                "its tiers can have at most {MAX_BLOCKS} blocks in all"
+                "its tiers are allocated whole, so each needs a real size, and they can have at most \
+                 {MAX_BLOCKS} blocks in all"
             ));
         }
         Ok(capacities)

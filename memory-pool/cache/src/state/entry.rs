@@ -4,6 +4,8 @@ use super::slots::{NONE, Role};
 use crate::policy::Stamp;
 
 pub(crate) const MAX_TIERS: usize = 6;
+/// Ids fit the `int32` block tables of attention kernels.
+pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
 
 /// A block's place in its chain. It is a child only of a block that is one level above it, so no
 /// order of keys can make a cycle, in which no block could be dropped.

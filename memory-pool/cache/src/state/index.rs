@@ -82,7 +82,8 @@ impl Index {
         }
     }
 
-    /// Fills a new index with the blocks of the last tier, given newest first.
+    /// Fills a new index with the blocks of the last tier, given newest first. If they are more
+    /// than it has room for, the policy drops some.
     pub(crate) fn recover(&mut self, blocks: Vec<Recovered>) {
         let tier = self.last_tier();
         self.ids.reserve(blocks.len());
@@ -108,6 +109,13 @@ impl Index {
         (0..self.entries.len() as u32)
             .rev()
             .for_each(|id| self.enter(id));
+        while self.len() > self.tiers[tier].capacity
+            && let Some(id) = self.policy.victim()
+        {
+            self.remove(id);
+        }
+        self.tiers[tier].retire_surplus();
+        self.events.take();
         if self.events.is_enabled() {
             // A router needs a block's parent first, and a chain is written from its end.
             (self.contents().into_iter()).for_each(|event| self.events.push(event));

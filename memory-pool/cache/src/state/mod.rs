@@ -8,7 +8,7 @@ mod request;
 mod room;
 mod slots;
 
-pub(crate) use entry::{Link, MAX_TIERS};
+pub(crate) use entry::{Link, MAX_BLOCKS, MAX_TIERS};
 pub(crate) use index::{Index, Recovered};
 pub(crate) use jobs::{BlockCopy, Job, Purpose};
 pub(crate) use planner::{Planner, Wakes};

@@ -23,6 +23,13 @@ struct Slot {
     role: Role,
 }
 
+const UNUSED: Slot = Slot {
+    entry: NONE,
+    older: NONE,
+    newer: NONE,
+    role: Role::Unlisted,
+};
+
 #[derive(Clone, Copy)]
 struct List {
     oldest: u32,
@@ -38,7 +45,8 @@ pub(crate) struct Slots {
     pub(super) keeps_duplicates: bool,
     /// How many spare slots it holds on to all the same, because each saves a write to a disk.
     kept_spares: usize,
-    /// Those that have ever been used.
+    /// Those that have ever been used. A store that was once larger has more than `capacity`, and
+    /// as many as it has too many are neither used nor free.
     slots: Vec<Slot>,
     free: Vec<u32>,
     /// One for each role but the last.
@@ -69,7 +77,7 @@ impl Slots {
     }
 
     pub(super) fn used(&self) -> usize {
-        self.slots.len() - self.free.len()
+        self.slots.len().min(self.capacity) - self.free.len()
     }
 
     pub(super) fn count(&self, role: Role) -> usize {
@@ -110,12 +118,7 @@ impl Slots {
 
     pub(super) fn take_free(&mut self) -> Option<u32> {
         if self.free.is_empty() && self.slots.len() < self.capacity {
-            self.slots.push(Slot {
-                entry: NONE,
-                older: NONE,
-                newer: NONE,
-                role: Role::Unlisted,
-            });
+            self.slots.push(UNUSED);
             return Some(self.slots.len() as u32 - 1);
         }
         self.free.pop()
@@ -128,9 +131,16 @@ impl Slots {
             is_taken.resize(is_taken.len().max(slot + 1), false);
             is_taken[slot] = true;
         }
-        while self.slots.len() < is_taken.len() && self.take_free().is_some() {}
+        self.slots = vec![UNUSED; is_taken.len()];
         let all = (0..is_taken.len() as u32).rev();
         self.free = all.filter(|&slot| !is_taken[slot as usize]).collect();
+    }
+
+    /// Gives up the highest free slots, until the rest and those in use are within its capacity.
+    pub(super) fn retire_surplus(&mut self) {
+        self.free.sort_unstable_by(|a, b| b.cmp(a));
+        self.free
+            .drain(..self.slots.len().saturating_sub(self.capacity));
     }
 
     pub(super) fn release(&mut self, slot: u32) {

@@ -17,7 +17,7 @@ use memory_disk::{DiskOptions, DiskStorage};
 
 use super::format::{HEADER, Header, RECORD, Record};
 use crate::layout::Shape;
-use crate::state::{BlockCopy, Recovered};
+use crate::state::{BlockCopy, MAX_BLOCKS, Recovered};
 
 const OPEN: &str = "open a cache's store";
 const LOCK_FILE: &str = "cache.lock";
@@ -91,14 +91,12 @@ fn open_file(path: &Path) -> Result<File> {
 }
 
 impl Store {
-    /// Returns the store, its file of blocks, and what that holds, newest first. A store with more
-    /// than `slots` keeps the rest untouched.
+    /// Returns the store and what it holds, newest first.
     pub(crate) fn open(
         folder: &Path,
         fingerprint: &[u8],
         shape: Shape,
-        slots: usize,
-    ) -> Result<(Self, DiskStorage, Vec<Recovered>)> {
+    ) -> Result<(Self, Vec<Recovered>)> {
         make_folder(folder)?;
         let lock = open_file(&folder.join(LOCK_FILE))?;
         let lock = match lock.try_lock() {
@@ -124,17 +122,21 @@ impl Store {
         let found = open_file(&path)?.metadata();
         let whole_blocks =
             found.map_err(|cause| io_error(OPEN, &path, &cause))?.len() / size as u64;
-        let recovered = store.read_index(whole_blocks, slots);
+        let recovered = store.read_index(whole_blocks);
         let recovered = recovered.map_err(|cause| store.index_error(OPEN, &cause))?;
+        Ok((store, recovered))
+    }
+
+    /// The file of blocks, with room reserved for `slots` of `size` bytes. It never shrinks.
+    pub(crate) fn reserve_blocks(&self, slots: usize, size: usize) -> Result<DiskStorage> {
         let direct_io = size
             .is_multiple_of(DIRECT_IO_UNIT)
             .then_some(Need::Preferred);
         let options = DiskOptions::new().with_direct_io(direct_io);
-        let blocks = DiskStorage::named_with(path, slots * size, options)?;
-        Ok((store, blocks, recovered))
+        DiskStorage::named_with(self.folder.join(BLOCKS_FILE), slots * size, options)
     }
 
-    fn read_index(&self, whole_blocks: u64, slots: usize) -> io::Result<Vec<Recovered>> {
+    fn read_index(&self, whole_blocks: u64) -> io::Result<Vec<Recovered>> {
         let mut listed = self.index.metadata()?.len() / RECORD as u64;
         if listed > whole_blocks {
             // Their blocks have been cut off, and the file is about to be padded again.
@@ -143,7 +145,7 @@ impl Store {
         }
         let mut reader = BufReader::with_capacity(1 << 20, &self.index);
         let (mut found, mut bytes) = (Vec::new(), [0; RECORD]);
-        for slot in 0..listed.min(slots as u64) as u32 {
+        for slot in 0..listed.min(MAX_BLOCKS as u64) as u32 {
             reader.read_exact(&mut bytes)?;
             if let Some(record) = Record::decode(&bytes, self.header.seed(slot)) {
                 found.push((slot, record));

@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use memory_core::conformance::{Faults, Faulty};
 use memory_pool_cache::BlockLayout;
 
 use crate::*;
@@ -120,6 +121,41 @@ fn a_store_that_is_opened_smaller_or_larger_loses_nothing() {
             .recovered_blocks
     };
     assert_eq!([2, 100, 5].map(recovered), [2, 5, 5]);
+}
+
+#[test]
+fn a_store_that_is_opened_smaller_keeps_the_heads_of_its_chains_and_no_more_than_its_size() {
+    let folder = folder();
+    let open = |blocks| stored(16, folder.path(), blocks).events(999).build();
+    let conversation = |name| [chain(0, 4), chain(name, 6)].concat();
+    let cache = open(64).unwrap();
+    (1..11).for_each(|name| _ = serve(&cache, &conversation(name)));
+    cache.flush().unwrap();
+    drop(cache);
+
+    let cache = open(20).unwrap();
+    let tails = (1..11).map(|name| cache.lookup(&conversation(name)).unwrap() - 4);
+    assert_eq!(
+        (tails.sum::<usize>(), cache.stats().recovered_blocks),
+        (16, 20)
+    );
+    assert_eq!(cache.events(Deadline::NOW).unwrap().len(), 20);
+    for name in (1..30).rev() {
+        assert!(serve(&cache, &conversation(name)) >= 4);
+        cache.flush().unwrap();
+        assert_eq!(cache.stats().tiers[1].used_blocks, 20);
+    }
+    drop(cache);
+    assert_eq!(serve(&open(64).unwrap(), &conversation(1)), 10);
+}
+
+#[test]
+fn a_cache_whose_memory_is_refused_takes_no_room_on_disk() {
+    let (folder, faults) = (folder(), Faults::new());
+    faults.fail_every(1);
+    let builder = in_memory(&[]).tier(Faulty::new(HostBackend::new(), &faults), BLOCK);
+    assert!(builder.store(folder.path(), 1 << 20, "").build().is_err());
+    assert_eq!(files(folder.path())[Path::new("cache.blocks")].len(), 0);
 }
 
 #[test]
