@@ -119,7 +119,7 @@ impl Drop for Caller {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Standing {
     pub(crate) blocks: usize,
-    /// It has queued once, and does not again: those in the queue may be waiting for it to end.
+    /// It has had its turn, and does not queue again: those in the queue may be waiting for it to end.
     pub(crate) has_turn: bool,
 }
 
@@ -132,8 +132,10 @@ fn admit(engine: &Arc<Engine>, demand: Demand<'_>, held: Standing) -> Result<Cal
         let mut planner = engine.lock()?;
         let ((blocks, wanted), leased) = (planner.measure(demand), planner.leased());
         let (blocks, room) = (blocks.saturating_add(held.blocks), capacity - leased);
+        // A prefix that other leases hold is given out of turn, but a new block never is.
         if blocks <= capacity && wanted <= room && (has_turn || wanted == 0) {
-            return Ok(Caller::new(engine, planner.admit(demand), Wakes::Request));
+            let ticket = planner.admit(demand, has_turn);
+            return Ok(Caller::new(engine, ticket, Wakes::Request));
         }
         drop(planner);
         if blocks > capacity {

@@ -57,8 +57,7 @@ impl CacheLease {
     fn append(&mut self, grant: Grant) {
         self.ids.extend(grant.blocks.iter().map(|block| block.slot));
         self.standing.blocks = self.ids.len();
-        // A prefix that other leases hold is given out of turn, but a new block never is.
-        self.standing.has_turn |= grant.blocks.last().is_some_and(|it| it.entry.is_none());
+        self.standing.has_turn = grant.has_turn;
         lock(&self.hold.blocks).extend(grant.blocks);
         self.fences.extend(grant.fences);
     }
@@ -90,8 +89,8 @@ impl CacheLease {
         self.alloc_by(count, None)
     }
 
-    /// Like [`alloc`](Self::alloc), but waits for other leases too, until `deadline`. A lease that
-    /// has had new blocks before takes free ones ahead of the requests that wait.
+    /// Like [`alloc`](Self::alloc), but waits for other leases too, until `deadline`. It takes free
+    /// blocks ahead of the requests that wait, unless the lease was itself granted ahead of them.
     pub fn alloc_with(&mut self, count: usize, deadline: impl Into<Deadline>) -> Result<()> {
         self.alloc_by(count, Some(deadline.into()))
     }
@@ -117,7 +116,7 @@ impl CacheLease {
 
     /// Puts its first `keys.len()` blocks in the cache, where `keys` is the whole chain so far.
     /// They become read-only. If a key is cached already, that block is kept, and this lease goes
-    /// on using its own until it is dropped.
+    /// on using its own. If that block is evicted, the next call that adds keys publishes this one.
     ///
     /// It does not wait. Other requests get the blocks once the work now queued on the lease's
     /// streams has ended. It fails, publishing nothing, if `keys` disagrees with the keys that are

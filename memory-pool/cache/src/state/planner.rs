@@ -120,9 +120,9 @@ impl Planner {
     }
 
     /// Pins the prefix of a demand that fits. From here on it waits only for copies.
-    pub(crate) fn admit(&mut self, demand: Demand<'_>) -> Ticket {
+    pub(crate) fn admit(&mut self, demand: Demand<'_>, has_turn: bool) -> Ticket {
         let prefix = self.index.prefix(demand.keys).collect();
-        let request = Request::new(&mut self.index, prefix, demand);
+        let request = Request::new(&mut self.index, prefix, demand, has_turn);
         self.unpublished += request.missing_slots;
         let ticket = self.new_ticket();
         self.requests.insert(ticket, request);
@@ -147,8 +147,13 @@ impl Planner {
         self.stats.hits += request.prefix.len() as u64;
         self.stats.misses += (request.keys - request.prefix.len()) as u64;
         let (blocks, fences) = (request.held(&self.index), mem::take(&mut request.fences));
+        let has_turn = request.has_turn;
         self.effects.ended.push(request);
-        Some(Some(Grant { blocks, fences }))
+        Some(Some(Grant {
+            blocks,
+            fences,
+            has_turn,
+        }))
     }
 
     /// Gives back what a request has. Its fetches go on, for whoever asks next.
@@ -176,7 +181,8 @@ impl Planner {
     }
 
     /// Publishes `blocks[from..]` under `keys[from..]`. A block whose key is known stays the lease's
-    /// own. If `is_deferred`, the entries that are returned wait for [`confirm`](Self::confirm).
+    /// own, and is published by a later call if the cache has lost that key by then. If
+    /// `is_deferred`, the entries that are returned wait for [`confirm`](Self::confirm).
     pub(crate) fn publish(
         &mut self,
         keys: &[u128],
@@ -185,10 +191,13 @@ impl Planner {
         is_deferred: bool,
     ) -> Vec<u32> {
         let mut deferred = Vec::new();
-        for (position, (&key, block)) in keys.iter().zip(blocks).enumerate().skip(from) {
+        let all = keys.iter().zip(blocks).enumerate();
+        for (position, (&key, block)) in all.filter(|(_, (_, block))| block.entry.is_none()) {
             let is_last = position + 1 == keys.len();
             if let Some(id) = self.index.find(key) {
-                self.index.touch(id, is_last, false);
+                if position >= from {
+                    self.index.touch(id, is_last, false);
+                }
                 continue;
             }
             let parent = position.checked_sub(1).map(|before| keys[before]);

@@ -30,12 +30,15 @@ pub(crate) struct Grant {
     pub(crate) blocks: Vec<Held>,
     /// One for each layer if some blocks are still arriving on the request's stream, or else none.
     pub(crate) fences: Vec<Fence>,
+    /// It passed no request that was waiting.
+    pub(crate) has_turn: bool,
 }
 
 pub(super) struct Request {
     /// The pinned entries of its prefix, each with the tier that it was found in.
     pub(super) prefix: Vec<(u32, usize)>,
     pub(super) keys: usize,
+    pub(super) has_turn: bool,
     pub(super) new_slots: Vec<u32>,
     pub(super) missing_slots: usize,
     /// Until a job takes it.
@@ -49,7 +52,12 @@ pub(super) struct Request {
 }
 
 impl Request {
-    pub(super) fn new(index: &mut Index, prefix: Vec<u32>, demand: Demand<'_>) -> Self {
+    pub(super) fn new(
+        index: &mut Index,
+        prefix: Vec<u32>,
+        demand: Demand<'_>,
+        has_turn: bool,
+    ) -> Self {
         let pin = |id| {
             index.pin(id);
             (id, index.entry(id).fastest())
@@ -58,6 +66,7 @@ impl Request {
             missing_slots: demand.blocks.saturating_sub(prefix.len()),
             prefix: prefix.into_iter().map(pin).collect(),
             keys: demand.keys.len(),
+            has_turn,
             new_slots: Vec::new(),
             stream: demand.stream.cloned(),
             streamed: Vec::new(),

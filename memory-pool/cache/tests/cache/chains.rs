@@ -112,6 +112,22 @@ fn a_block_that_is_published_twice_is_kept_once() {
 }
 
 #[test]
+fn a_second_publisher_supplies_the_blocks_that_the_first_has_lost_since() {
+    let cache = in_memory(&[32, 16]).policy(CachePolicy::Lru);
+    let (cache, keys) = (cache.build().unwrap(), chain(1, 12));
+    let mut second = cache.fetch_with(&keys[..8], whole(&keys)).unwrap();
+    serve(&cache, &keys[..8]);
+    fill(&mut second, &keys);
+    second.publish(&keys[..8]).unwrap();
+    (2..30).for_each(|name| _ = serve(&cache, &chain(name, 4)));
+    assert_eq!(cache.lookup(&keys).unwrap(), 0);
+
+    second.publish(&keys).unwrap();
+    drop(second);
+    assert_eq!((serve(&cache, &keys), cache.stats().leased_blocks), (12, 0));
+}
+
+#[test]
 fn keys_in_any_order_never_make_blocks_that_cannot_be_evicted() {
     let cache = in_memory(&[6, 3]).build().unwrap();
     let mut random = Random(1);

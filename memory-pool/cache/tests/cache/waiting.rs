@@ -134,6 +134,20 @@ fn a_lease_that_has_had_its_turn_grows_ahead_of_the_requests_that_wait_for_it() 
 }
 
 #[test]
+fn a_lease_whose_prompt_was_all_cached_grows_ahead_of_later_requests() {
+    let (cache, keys) = (in_memory(&[8]).build().unwrap(), chain(1, 2));
+    serve(&cache, &keys);
+    let mut running = [(); 2].map(|()| cache.fetch_with(&keys, whole(&keys)).unwrap());
+    let mut large = Box::pin(cache.fetch_async(&[], blocks(8)));
+    assert!(poll_once(large.as_mut()).is_pending());
+    eventually(|| cache.stats().waiting == 1);
+    running[0].alloc_with(1, Deadline::NOW).unwrap();
+    block_on(running[1].alloc_async(1, Deadline::NOW)).unwrap();
+    drop(running);
+    assert_eq!(block_on(large).unwrap().len(), 8);
+}
+
+#[test]
 fn a_duration_in_options_that_are_kept_counts_from_each_call() {
     let cache = in_memory(&[2]).build().unwrap();
     let _holder = cache.fetch_with(&[], blocks(2)).unwrap();
