@@ -34,13 +34,13 @@ fn check_all(cache: &PrefixCache) -> usize {
 fn serve_until_killed(folder: &Path, seed: u64) {
     println!("\nopening");
     let (cache, mut random) = (open(folder, seed).unwrap(), Random(seed));
-    println!("serving");
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
         serve(
             &cache,
             &chain(random.below(CHAINS), 1 + random.below(DEPTH)),
         );
+        println!("served");
     }
 }
 
@@ -64,8 +64,15 @@ fn killed_at_200_random_points_it_never_returns_a_wrong_block() {
             .spawn()
             .unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let stage = if is_new { "opening" } else { "serving" };
-        assert!(lines.any(|line| line.unwrap() == stage), "the child failed");
+        // However slow the machine is, the others have filled their top tier by then.
+        let (stage, times) = if is_new {
+            ("opening", 1)
+        } else {
+            ("served", 10)
+        };
+        for _ in 0..times {
+            assert!(lines.any(|line| line.unwrap() == stage), "the child failed");
+        }
         if round == 1 {
             refusal(open(folder.path(), 1), ErrorKind::Unavailable, "in use");
         }
