@@ -56,6 +56,7 @@ fn a_request_that_must_not_wait_is_told_that_others_do() {
         let error = source.take(1, Some(Deadline::NOW)).map(drop).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::OutOfMemory);
         assert!(error.to_string().contains("earlier requests"), "{error}");
+        assert!(!error.to_string().contains("EiB"), "{error}");
     });
 }
 

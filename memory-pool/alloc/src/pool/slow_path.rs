@@ -283,8 +283,11 @@ impl SlowPath<'_> {
     fn explain(&self, refusal: Option<Error>, request: &Request<'_>) -> Error {
         let stats = self.heap.stats();
         let error = refusal.unwrap_or_else(|| {
-            Error::new(ErrorKind::OutOfMemory, "allocate", "")
-                .with_limit("the pool's limit", self.limits.limit)
+            let error = Error::new(ErrorKind::OutOfMemory, "allocate", "");
+            match self.limits.limit {
+                usize::MAX => error,
+                limit => error.with_limit("the pool's limit", limit),
+            }
         });
         let error = if error.backend().is_some() {
             error
