@@ -123,8 +123,9 @@ enum hetmem_status hetmem_alloc_with(const struct hetmem_pool *pool,
                                      void **out);
 
 // Gives the block at `*ptr` a new size, keeps its label and the bytes that fit, and updates `*ptr`.
-// It stays in place where it can. Otherwise it is copied, which waits for its streams. On failure
-// the block is as it was, and shrinking needs no room. `options` may be null.
+// It stays in place where it can. Otherwise it is copied, which waits for its streams and needs
+// room for both sizes at once. On failure the block is as it was, and shrinking needs no room. No
+// other thread may use the block meanwhile. `options` may be null.
 enum hetmem_status hetmem_resize(const struct hetmem_pool *pool,
                                  void **ptr,
                                  size_t size,
@@ -223,6 +224,10 @@ enum hetmem_status hetmem_pool_get_stats(const struct hetmem_pool *pool,
 // report` turns into a page. The pool's configuration must have a "tracker".
 enum hetmem_status hetmem_pool_write_snapshot(const struct hetmem_pool *pool, const char *path);
 
+// Writes out what the pool's "tracker" has recorded for its "record_to" file, and fails if any write
+// to that has failed. Destroying the pool writes it out too, but reports no failure.
+enum hetmem_status hetmem_pool_flush_trace(const struct hetmem_pool *pool);
+
 // Gives idle memory back to the backend, after waiting for the streams that may still use it.
 // `released_bytes` may be null.
 enum hetmem_status hetmem_pool_trim(const struct hetmem_pool *pool, size_t *released_bytes);
@@ -231,7 +236,7 @@ enum hetmem_status hetmem_pool_trim(const struct hetmem_pool *pool, size_t *rele
 enum hetmem_status hetmem_pool_destroy(struct hetmem_pool *pool);
 
 // The message of this thread's last failed call, or "" if there has been none. It is valid until
-// the thread's next failure.
+// the thread's next failure. While a thread is exiting, as in `atexit`, messages can be lost.
 const char *hetmem_last_error(void);
 
 // Makes a stream on the GPU of a pool of device or pinned memory. It does not wait for the

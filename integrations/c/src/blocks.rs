@@ -94,8 +94,9 @@ pub unsafe extern "C" fn hetmem_alloc_with(
 }
 
 /// Gives the block at `*ptr` a new size, keeps its label and the bytes that fit, and updates `*ptr`.
-/// It stays in place where it can. Otherwise it is copied, which waits for its streams. On failure
-/// the block is as it was, and shrinking needs no room. `options` may be null.
+/// It stays in place where it can. Otherwise it is copied, which waits for its streams and needs
+/// room for both sizes at once. On failure the block is as it was, and shrinking needs no room. No
+/// other thread may use the block meanwhile. `options` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hetmem_resize(
     pool: Option<&Pool>,

@@ -6,8 +6,9 @@ use std::io::{BufWriter, Write};
 use std::mem::MaybeUninit;
 
 use memory_core::internal::ForkStamp;
-use memory_core::{Error, ErrorKind, Result};
+use memory_core::{Error, ErrorKind, Memory, Result};
 use memory_pool::{AddressAllocator, BackendName, Stack, StackConfig};
+use memory_telemetry::Tracker;
 
 use crate::arguments::{Handle, handle, invalid, optional_handle, optional_text, required, text};
 use crate::budget::Budget;
@@ -39,6 +40,13 @@ impl Handle for Pool {
 
     fn made_in(&self) -> ForkStamp {
         self.made_in
+    }
+}
+
+impl Pool {
+    fn tracker(&self, operation: &'static str) -> Result<&Tracker<Memory<memory_pool::Pool>>> {
+        let missing = || Error::new(ErrorKind::Unsupported, operation, "the pool has no tracker");
+        self.stack.tracker().ok_or_else(missing)
     }
 }
 
@@ -132,10 +140,7 @@ pub unsafe extern "C" fn hetmem_pool_write_snapshot(
     guarded(|| {
         // SAFETY: the caller passes a C string or null.
         let path = unsafe { text(path, "path") }?;
-        let stack = &handle(pool)?.stack;
-        let tracker = stack.tracker().ok_or_else(|| {
-            Error::new(ErrorKind::Unsupported, OPERATION, "the pool has no tracker")
-        })?;
+        let tracker = handle(pool)?.tracker(OPERATION)?;
         let written = File::create(path).and_then(|file| {
             let mut writer = BufWriter::new(file);
             tracker.snapshot().write_json(&mut writer)?;
@@ -143,6 +148,13 @@ pub unsafe extern "C" fn hetmem_pool_write_snapshot(
         });
         written.map_err(|cause| Error::from_io(OPERATION, path, &cause))
     })
+}
+
+/// Writes out what the pool's "tracker" has recorded for its "record_to" file, and fails if any write
+/// to that has failed. Destroying the pool writes it out too, but reports no failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn hetmem_pool_flush_trace(pool: Option<&Pool>) -> Status {
+    guarded(|| handle(pool)?.tracker("flush a trace")?.flush())
 }
 
 /// Gives idle memory back to the backend, after waiting for the streams that may still use it.

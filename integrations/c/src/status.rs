@@ -38,7 +38,7 @@ pub enum Status {
 thread_local!(static MESSAGE: RefCell<CString> = RefCell::default());
 
 /// The message of this thread's last failed call, or "" if there has been none. It is valid until
-/// the thread's next failure.
+/// the thread's next failure. While a thread is exiting, as in `atexit`, messages can be lost.
 #[unsafe(no_mangle)]
 pub extern "C" fn hetmem_last_error() -> *const c_char {
     let message = MESSAGE.try_with(|message| message.borrow().as_ptr());

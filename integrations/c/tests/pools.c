@@ -98,6 +98,7 @@ static void bad_arguments_are_errors_that_leave_the_outputs_alone(void) {
   FAILS(hetmem_alloc_with(pool, 1, &options, &block), INVALID_INPUT, "power of two");
   FAILS(hetmem_stream_create(pool, &stream), UNSUPPORTED, "no streams");
   FAILS(hetmem_pool_write_snapshot(pool, "snapshot.json"), UNSUPPORTED, "no tracker");
+  FAILS(hetmem_pool_flush_trace(pool), UNSUPPORTED, "no tracker");
   CHECK(!block && !stream);
 
   options.alignment = MIB;
@@ -146,6 +147,13 @@ static void pools_and_leases_share_a_budget(const char *backend) {
   OK(hetmem_budget_destroy(budget));
 }
 
+static bool file_has(const char *path, const char *words) {
+  char text[16 << 10] = {0};
+  FILE *file = fopen(path, "r");
+  CHECK(file && fread(text, 1, sizeof text - 1, file) > 0 && fclose(file) == 0);
+  return strstr(text, words);
+}
+
 static void a_snapshot_has_the_labels(void) {
   hetmem_pool *pool;
   void *block;
@@ -153,10 +161,18 @@ static void a_snapshot_has_the_labels(void) {
   OK(hetmem_alloc_with(pool, 12345, &(hetmem_options){.label = "weights"}, &block));
   FAILS(hetmem_pool_write_snapshot(pool, "missing/snapshot.json"), IO, "missing");
   OK(hetmem_pool_write_snapshot(pool, "snapshot.json"));
-  char text[16 << 10] = {0};
-  FILE *file = fopen("snapshot.json", "r");
-  CHECK(file && fread(text, 1, sizeof text - 1, file) > 0 && fclose(file) == 0);
-  CHECK(strstr(text, "\"weights\"") && strstr(text, "12345"));
+  CHECK(file_has("snapshot.json", "\"weights\"") && file_has("snapshot.json", "12345"));
+  OK(hetmem_pool_destroy(pool));
+}
+
+static void a_flushed_trace_has_the_blocks_so_far(void) {
+  hetmem_pool *pool;
+  void *block;
+  OK(hetmem_pool_create_from_json(
+      "{\"backend\": \"host\", \"tracker\": {\"record_to\": \"trace.csv\"}}", NULL, &pool));
+  OK(hetmem_alloc(pool, 12345, NULL, &block));
+  OK(hetmem_pool_flush_trace(pool));
+  CHECK(file_has("trace.csv", "12345"));
   OK(hetmem_pool_destroy(pool));
 }
 
@@ -196,6 +212,7 @@ int main(void) {
   RUN(a_child_makes_new_things_and_only_drops_inherited_ones);
   RUN(bad_arguments_are_errors_that_leave_the_outputs_alone);
   RUN(a_snapshot_has_the_labels);
+  RUN(a_flushed_trace_has_the_blocks_so_far);
   RUN(pools_and_leases_share_a_budget, "host");
   RUN(pools_and_leases_share_a_budget, "cuda:0");
   for (size_t i = 0; i < COUNT; i++) {
