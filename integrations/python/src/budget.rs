@@ -163,10 +163,12 @@ impl Lease {
         if let Some(deadline) = deadline_if_waiting(timeout)?
             && let Some(outcome) = wait::until(py, deadline, lease.grow_async(bytes))?
         {
-            return outcome.or_raise();
+            // Another thread may have released the lease meanwhile.
+            return self.inner().and(outcome.or_raise());
         }
         // After a wait, this attempt gives the error that names the holders.
-        py.detach(|| lease.grow(bytes)).or_raise()
+        let outcome = py.detach(|| lease.grow(bytes));
+        self.inner().and(outcome.or_raise())
     }
 
     /// Releases `nbytes`, or everything if it has less.
@@ -177,6 +179,10 @@ impl Lease {
 
     /// Releases all of its bytes, and ends it.
     fn release(&self) {
+        // A thread that waits in `grow` has a handle, and must not keep the bytes by it.
+        if let Ok(lease) = self.inner() {
+            lease.shrink(u64::MAX);
+        }
         self.inner.close();
     }
 

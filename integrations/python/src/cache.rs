@@ -1,6 +1,9 @@
 //! `hetmem.PrefixCache`, and its keys, events and figures.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use memory_core::internal::ForkStamp;
 use memory_core::{Deadline, ErrorKind, Result};
@@ -138,7 +141,10 @@ fn add_tiers(
     for (tier, name) in tiers.iter().zip(&names) {
         let (backend, bytes) = (name.open(dir)?, name.resolve(tier.size, dir)? as usize);
         builder = match &tier.budget {
-            Some(budget) => builder.tier(budget.wrap("prefix cache", backend), bytes),
+            Some(budget) => {
+                budget.check_can_limit(&backend)?;
+                builder.tier(budget.wrap("prefix cache", backend), bytes)
+            }
             None => builder.tier(backend, bytes),
         };
     }
@@ -168,6 +174,8 @@ fn store_bytes(folder: &Path, size: MemoryBudget) -> Result<usize> {
 pub(crate) struct PrefixCache {
     inner: Closable<memory_pool::PrefixCache>,
     top: BackendName,
+    /// Each thread in `events` has a clone for as long as it has a handle to the cache.
+    listeners: Arc<()>,
     made_in: ForkStamp,
 }
 
@@ -227,6 +235,7 @@ impl PrefixCache {
         Ok(Self {
             inner: Closable::new(built.or_raise()?),
             top: tiers[0].backend,
+            listeners: Arc::default(),
             made_in: ForkStamp::now(),
         })
     }
@@ -296,7 +305,13 @@ impl PrefixCache {
         let end = deadline(timeout)?;
         loop {
             let (cache, pause) = (self.inner()?, end.min(wait::SIGNAL_CHECK.into()));
-            let events = py.detach(move || cache.events(pause)).or_raise()?;
+            // In this order, the cache is dropped first.
+            let held = (cache, self.listeners.clone());
+            let events = py.detach(move || {
+                let held = held;
+                held.0.events(pause)
+            });
+            let events = events.or_raise()?;
             if !events.is_empty() || end.has_passed() {
                 return Ok(events.into_iter().map(Into::into).collect());
             }
@@ -326,10 +341,13 @@ impl PrefixCache {
         })
     }
 
-    /// Gives up this handle, without a flush. Once the leases have ended too, the store can be
-    /// opened again.
-    fn close(&self) {
+    /// Gives up this handle, without a flush. A wait for `events` ends, but other calls go on. Once
+    /// those and the leases have ended too, the store can be opened again.
+    fn close(&self, py: Python<'_>) {
         self.inner.close();
+        while Arc::strong_count(&self.listeners) > 1 && !self.made_in.is_inherited() {
+            py.detach(|| thread::sleep(Duration::from_millis(1)));
+        }
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -337,7 +355,7 @@ impl PrefixCache {
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close();
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.close(py);
     }
 }

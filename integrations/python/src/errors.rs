@@ -22,6 +22,10 @@ pub(crate) fn exception(error: memory_core::Error) -> PyErr {
         ErrorKind::InvalidInput | ErrorKind::Stale => PyValueError::new_err(message),
         ErrorKind::PermissionDenied => PyPermissionError::new_err(message),
         ErrorKind::TimedOut => PyTimeoutError::new_err(message),
+        // With its number, Python makes it a `FileNotFoundError` or the like.
+        ErrorKind::Io if let Some(errno) = error.native_code() => {
+            PyOSError::new_err((errno, message))
+        }
         ErrorKind::Io | ErrorKind::Corrupt => PyOSError::new_err(message),
         _ => Error::new_err(message),
     }

@@ -162,3 +162,8 @@ def test_keys_must_be_a_sequence_of_integers(keys):
 
 def test_a_tier_s_budget_can_be_none():
     assert serve(hetmem.PrefixCache(LAYERS, LAYER, [("host", "1MiB", None)]), KEYS) == 0
+
+
+def test_a_tier_under_a_budget_on_other_memory_is_refused():
+    with pytest.raises(ValueError, match="cannot limit host"):
+        hetmem.PrefixCache(LAYERS, LAYER, [("host", "1MiB", hetmem.Budget("disk", "8MiB"))])

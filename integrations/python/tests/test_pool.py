@@ -48,7 +48,7 @@ def test_a_size_that_no_machine_has_is_a_memory_error(nbytes):
         (lambda: hetmem.Pool("host", -1), ValueError, "from 0"),
         (lambda: hetmem.Pool("host", 0.5), TypeError, "float"),
         (lambda: hetmem.Pool("cuda:99"), (hetmem.Error, ValueError), "(?i)cuda"),
-        (lambda: hetmem.Pool("disk", dir="/no/such/folder"), OSError, "/no/such/folder"),
+        (lambda: hetmem.Pool("disk", dir="/no/such/folder"), FileNotFoundError, "/no/such/folder"),
         (lambda: hetmem.Pool("host").alloc(-1), ValueError, "from 0"),
         (lambda: hetmem.Pool("host").alloc(1, timeout=-1), ValueError, "timeout"),
         (lambda: hetmem.Pool("host").alloc(1, timeout=float("nan")), ValueError, "timeout"),
@@ -108,7 +108,7 @@ def test_the_snapshot_and_the_report_show_the_holders(tmp_path):
     assert [block["address"] for block in snapshot["blocks"]] == [held.address]
     pool.write_report(tmp_path / "page.html")
     assert "&lt;weights&gt;" in (tmp_path / "page.html").read_text()
-    with pytest.raises(OSError, match="missing"):
+    with pytest.raises(FileNotFoundError, match="missing"):
         pool.write_report(tmp_path / "missing" / "page.html")
 
 

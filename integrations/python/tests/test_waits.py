@@ -1,6 +1,7 @@
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -76,3 +77,33 @@ def test_a_wait_for_events_ends_with_ctrl_c_or_when_the_cache_is_closed(ctrl_c):
     threading.Timer(0.1, cache.close).start()
     with pytest.raises(ValueError, match="closed"):
         cache.events(timeout=60)
+
+
+def test_a_store_opens_again_as_soon_as_a_cache_with_a_listener_is_closed(tmp_path):
+    def listen(cache):
+        with pytest.raises(ValueError, match="closed"):
+            cache.events(None)
+
+    with ThreadPoolExecutor() as threads:
+        listeners = []
+        for _ in range(4):
+            store = (tmp_path, "1MiB", "model")
+            with hetmem.PrefixCache(1, 4096, [("host", 8192)], store=store, events=8) as cache:
+                listeners.append(threads.submit(listen, cache))
+                time.sleep(0.02)
+        for listener in listeners:
+            listener.result()
+
+
+def test_a_lease_is_released_at_once_while_another_thread_waits_to_grow_it():
+    budget = hetmem.Budget("host", 100)
+    lease, other = budget.lease("first", 20), budget.lease("second", 80)
+    with ThreadPoolExecutor() as threads:
+        growth = threads.submit(lease.grow, 60, timeout=60)
+        time.sleep(0.1)
+        lease.release()
+        held = budget.held_bytes
+        other.release()
+        with pytest.raises(ValueError, match="released"):
+            growth.result()
+    assert (held, budget.held_bytes) == (80, 0)

@@ -209,7 +209,8 @@ impl PrefixCache {
 
     fn watch_events(&self) -> Result<Caller> {
         if !self.0.engine.lock()?.index.events.is_enabled() {
-            let detail = "the cache has no queue of events; give the builder's `events` a capacity";
+            let detail =
+                "the cache has no queue of events; give `events` a capacity when you make it";
             return Err(Error::invalid("take events", detail));
         }
         Caller::watching(&self.0.engine, Wakes::Event)

@@ -71,11 +71,8 @@ impl StackConfig {
 
     fn build_in(&self, outer: Option<&Budget>) -> Result<Stack> {
         let backend = self.open(self.backend, "backend")?;
-        if let Some(outer) = outer.filter(|it| it.is_elsewhere(backend.info().kind())) {
-            let (backend, budget, resource) = (self.backend, outer.name(), outer.resource().id);
-            let detail =
-                format!("the budget `{budget}` is on {resource}, and cannot limit {backend}");
-            return Err(invalid("backend", &detail));
+        if let Some(outer) = outer {
+            (outer.check_can_limit(&backend)).map_err(in_field("backend"))?;
         }
         let name = (self.name.clone()).unwrap_or_else(|| self.backend.to_string());
         let budget = match (self.budget, outer) {

@@ -6,8 +6,8 @@ use std::sync::Weak;
 
 use memory_core_handles::internal::{contain_panic, find_layer, offer};
 use memory_core_handles::{
-    Allocation, Backend, BackendInfo, Granted, Reclaim, Registration, Request, Result, StorageKind,
-    Stream, StreamOrder, Transfer, VirtualMemory, delegate,
+    Allocation, Backend, BackendInfo, Error, Granted, Reclaim, Registration, Request, Result,
+    StorageKind, Stream, StreamOrder, Transfer, VirtualMemory, delegate,
 };
 
 use super::handle::Budget;
@@ -67,9 +67,19 @@ impl Budget {
         }
     }
 
-    /// Whether memory of this kind is known not to come from this budget's resource.
+    /// Refuses a backend that [`wrap`](Self::wrap) would warn about.
     #[doc(hidden)]
-    pub fn is_elsewhere(&self, kind: StorageKind) -> bool {
+    pub fn check_can_limit(&self, backend: &impl Backend) -> Result<()> {
+        if !self.is_elsewhere(backend.info().kind()) {
+            return Ok(());
+        }
+        let (budget, resource, backend) = (self.name(), self.resource().id, backend.info().name());
+        let detail = format!("the budget `{budget}` is on {resource}, and cannot limit {backend}");
+        Err(Error::invalid("use a budget", detail))
+    }
+
+    /// Whether memory of this kind is known not to come from this budget's resource.
+    fn is_elsewhere(&self, kind: StorageKind) -> bool {
         let resource = self.resource();
         let is_another_device = |vendor: &str, ordinal: u32| {
             let is_numbered = ["cuda:", "rocm:"]

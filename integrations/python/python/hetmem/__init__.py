@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from hetmem._native import (
     Budget,
@@ -45,9 +46,15 @@ __all__ = [
     "discover",
 ]
 
+# A type checker that saw `__getattr__` would accept any misspelt name.
+if TYPE_CHECKING:
+    from hetmem import cupy as cupy
+    from hetmem import numpy as numpy
+    from hetmem import torch as torch
+else:
 
-def __getattr__(name: str) -> ModuleType:
-    # Each of these imports a large library that the program may not have.
-    if name in ("cupy", "numpy", "torch"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> ModuleType:
+        # Each of these imports a large library that the program may not have.
+        if name in ("cupy", "numpy", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
