@@ -160,6 +160,14 @@ impl Budget {
         &self.0.name
     }
 
+    /// The names of the budgets around it, outermost first, as in `process/query 17`.
+    #[cfg(feature = "prometheus")]
+    pub(crate) fn outer_path(&self) -> Option<String> {
+        let outer = self.0.outer.as_ref()?;
+        let above = outer.outer_path().map_or(String::new(), |path| path + "/");
+        Some(above + outer.name())
+    }
+
     /// Its resource, as it was given or last refreshed.
     pub fn resource(&self) -> MemoryResource {
         let refreshed = self.0.refreshed.get().and_then(|it| lock(it).clone());

@@ -100,8 +100,9 @@ impl Metrics {
 
     /// Adds a budget's limit, what is held against it, and by whom.
     pub fn budget(mut self, budget: &Budget) -> Self {
-        let resource = budget.resource();
-        let labels = [vec![("budget", budget.name())], labels_of(&resource)].concat();
+        let (resource, outer) = (budget.resource(), budget.outer_path());
+        let mut labels = [vec![("budget", budget.name())], labels_of(&resource)].concat();
+        labels.extend(outer.as_deref().map(|path| ("within", path)));
         self.series(&labels)
             .gauge(
                 "memory_budget_limit_bytes",

@@ -120,3 +120,19 @@ fn two_disks_and_their_budgets_are_two_series() {
         }
     }
 }
+
+#[test]
+fn nested_budgets_of_one_name_are_a_series_each() {
+    let process = Budget::new(&MemoryResource::host(), MemoryBudget::Bytes(3)).unwrap();
+    let query = process.nested("host", MemoryBudget::Bytes(2));
+    let sort = query.nested("host", MemoryBudget::Bytes(1));
+    let mut limits = samples(
+        [process, query, sort]
+            .iter()
+            .fold(Metrics::new(), Metrics::budget),
+    );
+    limits.retain(|line| line.starts_with("memory_budget_limit_bytes"));
+    assert_eq!(limits.len(), 3, "{limits:?}");
+    let is_the_sorts = |line: &String| line.ends_with(r#"within="host/host"} 1"#);
+    assert!(limits.iter().any(is_the_sorts), "{limits:?}");
+}
