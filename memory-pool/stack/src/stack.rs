@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use memory_core_handles::{Backend, Error, Memory, Result};
+use memory_core_handles::{Backend, Error, Memory, Result, StorageKind};
 use memory_pool_alloc::{Pool, PoolBuilder};
 use memory_pool_tiers::Tiers;
 use memory_telemetry::{Budget, MemoryBudget, Tracker};
@@ -84,14 +84,14 @@ impl StackConfig {
                 Some(budget.map_err(in_field("budget"))?)
             }
         };
-        let held = |part: &str| -> Arc<dyn Backend> {
+        let held = |part: &str, backend: Arc<dyn Backend>| -> Arc<dyn Backend> {
             match &budget {
-                Some(budget) => Arc::new(budget.wrap(format!("{name} {part}"), backend.clone())),
-                None => backend.clone(),
+                Some(budget) => Arc::new(budget.wrap(format!("{name} {part}"), backend)),
+                None => backend,
             }
         };
-        let tiers = self.build_tiers(budget.is_some(), || held("tiers"))?;
-        let pool = Memory::new(self.build_pool(held("pool"))?);
+        let tiers = self.build_tiers(&backend, budget.is_some(), |it| held("tiers", it))?;
+        let pool = Memory::new(self.build_pool(held("pool", backend))?);
         // Last, since it replaces the file that it records to.
         let tracker = self.tracker.as_ref().map(|it| build_tracker(it, &pool));
         let tracker = tracker.transpose()?.map(Memory::new);
@@ -150,11 +150,12 @@ impl StackConfig {
             .map_err(in_field("pool.initial"))
     }
 
-    /// `own` gives the stack's own backend, held to its budget.
+    /// `own` is the stack's backend, and `held` holds a backend to the stack's budget.
     fn build_tiers(
         &self,
+        own: &Arc<dyn Backend>,
         has_budget: bool,
-        own: impl Fn() -> Arc<dyn Backend>,
+        held: impl Fn(Arc<dyn Backend>) -> Arc<dyn Backend>,
     ) -> Result<Option<Tiers>> {
         if self.tiers.is_empty() {
             return match self.watermarks {
@@ -167,13 +168,17 @@ impl StackConfig {
         let mut builder = Tiers::builder();
         for (index, (tier, name)) in self.tiers.iter().zip(names).enumerate() {
             let backend = match name == self.backend {
-                true => own(),
+                true => own.clone(),
                 false => self.open(name, &format!("tiers[{index}].backend"))?,
             };
+            let kind = backend.info().kind();
+            let is_host = matches!(kind, StorageKind::System | StorageKind::Pinned);
+            let is_counted = name == self.backend || (is_host && self.backend == BackendName::Host);
+            let backend = if is_counted { held(backend) } else { backend };
             let field = format!("tiers[{index}].capacity");
             let capacity = match tier.capacity {
                 Some(rule) => self.bytes(name, rule, &field)?,
-                None if has_budget && name == self.backend => usize::MAX,
+                None if has_budget && is_counted => usize::MAX,
                 None => {
                     return Err(invalid(
                         field,

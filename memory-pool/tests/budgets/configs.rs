@@ -60,6 +60,15 @@ fn stacks_under_one_budget_share_it_and_keep_their_own() {
 }
 
 #[test]
+fn a_budget_on_the_host_counts_a_tier_on_one_of_its_nodes() {
+    let shared = budget(8 * MIB);
+    let on_node = config(json!({ "backend": "host", "tiers": [{ "backend": "numa:0" }] }));
+    let stack = on_node.build_under(&shared).unwrap();
+    let _pin = stack.tiers().unwrap().alloc(6 * MIB).unwrap();
+    assert!(stack.memory().alloc(4 * MIB).is_err());
+}
+
+#[test]
 fn a_budget_on_other_memory_is_refused() {
     let on_disk = config(json!({ "backend": "disk" }));
     let error = on_disk.build_under(&budget(MIB)).unwrap_err();
