@@ -84,6 +84,7 @@ struct Facts {
     requested: Option<usize>,
     usage: Option<(usize, usize)>,
     limit: Option<(String, usize)>,
+    ceiling: Option<usize>,
     native_code: Option<i64>,
     index: Option<usize>,
 }
@@ -100,6 +101,7 @@ impl Error {
             requested: None,
             usage: None,
             limit: None,
+            ceiling: None,
             native_code: None,
             index: None,
         }))
@@ -156,6 +158,18 @@ impl Error {
     #[must_use]
     pub fn with_limit(self, name: impl Into<String>, bytes: usize) -> Self {
         self.edit(|facts| facts.limit = Some((name.into(), bytes)))
+    }
+
+    /// Like [`with_limit`](Self::with_limit), for a limit on all that may ever be held.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_ceiling(self, name: impl Into<String>, bytes: usize) -> Self {
+        (self.with_limit(name, bytes)).edit(|facts| facts.ceiling = Some(bytes))
+    }
+
+    #[doc(hidden)]
+    pub fn ceiling(&self) -> Option<usize> {
+        self.0.ceiling
     }
 
     /// Records the `errno` or the driver's result code.

@@ -54,7 +54,8 @@ fn a_request_that_must_not_wait_is_told_that_others_do() {
         let _held = fill(&source, 1);
         let _first = start(source.take_async(UNITS));
         let error = source.take(1, Some(Deadline::NOW)).map(drop).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+        let is_late = matches!(source, Source::Tiers(..)) && error.kind() == ErrorKind::TimedOut;
+        assert!(is_late || error.kind() == ErrorKind::OutOfMemory, "{error}");
         assert!(error.to_string().contains("earlier requests"), "{error}");
         assert!(!error.to_string().contains("EiB"), "{error}");
     });

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use memory_core::Result;
 use memory_core::prelude::*;
 use memory_host::HostBackend;
-use memory_pool::{Pool, TensorBlockPool};
+use memory_pool::{PinOptions, Pool, Retention, TensorBlockPool, Tiers};
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 
 use crate::budget;
@@ -23,6 +23,8 @@ pub(crate) enum Source {
     Pool(Memory<Pool>),
     Blocks(TensorBlockPool),
     Leases(Budget),
+    /// With the budget that limits them.
+    Tiers(Tiers, Budget),
 }
 
 fn held(memory: impl Send + 'static) -> Held {
@@ -45,8 +47,10 @@ impl Source {
         match self {
             Self::Pool(pool) => figures(pool)["waiting_requests"] > 0,
             Self::Blocks(pool) => figures(pool)["waiting_requests"] > 0,
-            Self::Leases(budget) => (budget.lease_until("probe", 1, Deadline::NOW))
-                .is_err_and(|error| error.to_string().contains("earlier requests")),
+            Self::Leases(budget) | Self::Tiers(_, budget) => {
+                (budget.lease_until("probe", 1, Deadline::NOW))
+                    .is_err_and(|error| error.to_string().contains("earlier requests"))
+            }
         }
     }
 
@@ -60,6 +64,12 @@ impl Source {
             (Self::Blocks(pool), _) => pool.alloc_with(request).map(held),
             (Self::Leases(budget), None) => budget.lease("lease", bytes).map(held),
             (Self::Leases(budget), Some(by)) => budget.lease_until("lease", bytes, by).map(held),
+            (Self::Tiers(tiers, _), by) => {
+                let how = by.map_or(PinOptions::new(), |by| PinOptions::new().with_deadline(by));
+                tiers
+                    .alloc_with(request.size(), Retention::Kept, how)
+                    .map(held)
+            }
         }
     }
 
@@ -70,6 +80,10 @@ impl Source {
                 Self::Pool(pool) => pool.alloc_async(bytes).await.map(held),
                 Self::Blocks(pool) => pool.alloc_many_async("batch", units).await.map(held),
                 Self::Leases(budget) => budget.lease_async("lease", bytes as u64).await.map(held),
+                Self::Tiers(tiers, _) => {
+                    let pin = tiers.alloc_async(bytes, Retention::Kept, PinOptions::new());
+                    pin.await.map(held)
+                }
             }
         })
     }
@@ -82,6 +96,10 @@ pub(crate) fn pairs(test: &str) -> Vec<(&'static str, Source, Source)> {
     let pool_in = |budget: &Budget| Source::pool(budget.wrap("pool", host()), usize::MAX);
     let blocks_in = |budget: &Budget| Source::blocks(budget.wrap("blocks", host()));
     let leases = |budget: &Budget| Source::Leases(budget.clone());
+    let tiers_in = |budget: &Budget| {
+        let tiers = Tiers::builder().tier(budget.wrap("tiers", host()), usize::MAX);
+        Source::Tiers(tiers.build().unwrap(), budget.clone())
+    };
     let nested = |budget: &Budget| leases(&budget.nested("inner", "100%".parse().unwrap()));
     let sharing = |name, first: &dyn Fn(&Budget) -> Source, second: &dyn Fn(&Budget) -> Source| {
         let budget = budget(size);
@@ -103,6 +121,11 @@ pub(crate) fn pairs(test: &str) -> Vec<(&'static str, Source, Source)> {
         sharing("a lease and a pool", &leases, &pool_in),
         sharing("a block pool and a lease", &blocks_in, &leases),
         sharing("a lease and a block pool", &leases, &blocks_in),
+        sharing("two sets of tiers", &tiers_in, &tiers_in),
+        sharing("tiers and a lease", &tiers_in, &leases),
+        sharing("a lease and tiers", &leases, &tiers_in),
+        sharing("tiers and a pool", &tiers_in, &pool_in),
+        sharing("a pool and tiers", &pool_in, &tiers_in),
     ]
 }
 

@@ -10,7 +10,7 @@ use memory_pool::Retention::{Discardable, Kept};
 use memory_pool::{PinOptions, Pool, Tiers};
 use memory_telemetry::{Budget, MemoryBudget, MemoryResource};
 
-use crate::contents::{assert_holds, assert_intact, bytes, store, units};
+use crate::contents::{Draws, assert_holds, assert_intact, bytes, store, units};
 use crate::device::{Device, Late};
 use crate::kinds::Kind;
 use crate::{AMPLE, KIB, MIB, UNIT, disk, on_demand, with_long_deadline};
@@ -66,6 +66,45 @@ fn a_request_far_above_the_budget_discards_nothing_and_may_go_to_another_tier() 
     let below = tiers.alloc_with(256 * UNIT, Kept, with_long_deadline().with_tiers([0, 1]));
     assert_eq!(below.unwrap().tier(), 1);
     assert!(buffers.iter().all(|buffer| buffer.tier() == Some(0)));
+}
+
+#[test]
+fn a_set_just_above_the_budget_fails_and_does_not_wait() {
+    let tiers = over_disk(&budget("exceeded", 64), 1024);
+    let buffers = units(&tiers, 72, Kept);
+    let deadline = Deadline::from(AMPLE);
+    let error = tiers.read_all(&buffers, PinOptions::new().with_deadline(deadline));
+    assert_eq!(error.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert!(!deadline.has_passed());
+}
+
+/// A pool may grant many small chunks and yet refuse one of their sum.
+#[test]
+fn mixed_sizes_pass_through_a_tier_of_chunks_that_only_its_backend_limits() {
+    for seed in 0..6 {
+        let limited = budget("chunks", 16 * MIB / UNIT);
+        let top: Box<dyn Backend> = match seed % 3 {
+            0 => Box::new(Pool::new(limited.wrap("pool", HostBackend::new())).unwrap()),
+            1 => Box::new(
+                Pool::builder(HostBackend::new())
+                    .limit(16 * MIB)
+                    .build()
+                    .unwrap(),
+            ),
+            _ => Box::new(limited.wrap("tiers", Kind::DeviceChunks.backend(0))),
+        };
+        let builder = Tiers::builder().tier(top, usize::MAX);
+        let (tiers, mut draws) = (builder.tier(disk(), 1 << 30).build().unwrap(), Draws(seed));
+        let store = |seed| {
+            let size = draws.size(4, 4 * MIB);
+            let mut pin = tiers.alloc_with(size, Kept, with_long_deadline()).unwrap();
+            pin.write_at(0, bytes(seed, size)).unwrap();
+            pin.unpin()
+        };
+        for (seed, buffer) in (0..200).map(store).collect::<Vec<_>>().iter().enumerate() {
+            assert_holds(&buffer.read_with(with_long_deadline()).unwrap(), seed);
+        }
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::sync::Weak;
 use std::time::Duration;
 
+use memory_core_handles::internal::wait::{UPSTREAM_POLL, WaitQueue, poll_again};
 use memory_core_handles::internal::{ByteSize, contain_panic};
 use memory_core_handles::{Deadline, Reclaim};
 
@@ -10,11 +11,73 @@ use super::engine::{self, Engine};
 
 /// Two stacks of tiers that ask each other for memory must not wait for each other for ever.
 const MAX_WAIT: Duration = Duration::from_secs(10);
+const LINE: usize = 0;
 
 /// Shrinks one tier.
 pub(super) struct Reclaimer {
-    pub(super) engine: Weak<Engine>,
-    pub(super) tier: usize,
+    engine: Weak<Engine>,
+    tier: usize,
+    /// The requests for which it gave too little.
+    waiters: WaitQueue,
+}
+
+impl Reclaimer {
+    pub(super) fn new(engine: Weak<Engine>, tier: usize) -> Self {
+        let waiters = WaitQueue::new();
+        Self {
+            engine,
+            tier,
+            waiters,
+        }
+    }
+
+    /// Has the tier give back up to `bytes` as pins end, for as long as the asking request waits.
+    fn owe(&self, engine: &Engine, bytes: usize) {
+        if engine
+            .lock()
+            .is_ok_and(|it| it.state.tiers[self.tier].pinned > 0)
+        {
+            self.waiters.join_from_reclaim(LINE);
+            (self.waiters).guard_place(LINE, || Debt::new(self, bytes));
+            // Nobody wakes this queue, and a buffer can also come free with no pin ending.
+            poll_again(UPSTREAM_POLL);
+        }
+    }
+}
+
+/// Bytes that a tier owes to one request, until this is dropped.
+struct Debt {
+    engine: Weak<Engine>,
+    tier: usize,
+    bytes: usize,
+}
+
+impl Debt {
+    fn new(of: &Reclaimer, bytes: usize) -> Self {
+        let (engine, tier) = (of.engine.clone(), of.tier);
+        let debt = Self {
+            engine,
+            tier,
+            bytes,
+        };
+        debt.apply(usize::wrapping_add);
+        debt
+    }
+
+    fn apply(&self, change: fn(usize, usize) -> usize) {
+        if let Some(engine) = self.engine.upgrade()
+            && let Ok(mut guard) = engine.lock()
+        {
+            let owed = guard.owed(self.tier);
+            *owed = change(*owed, self.bytes);
+        }
+    }
+}
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        self.apply(usize::wrapping_sub);
+    }
 }
 
 impl Reclaim for Reclaimer {
@@ -23,6 +86,9 @@ impl Reclaim for Reclaimer {
             return 0;
         };
         let released = engine::shrink(&engine, self.tier, bytes, deadline.min(MAX_WAIT.into()));
+        if released < bytes && engine::growing_tier(&engine.backends) != Some(self.tier) {
+            self.owe(&engine, bytes - released);
+        }
         if released > 0 {
             let (tier, released) = (
                 engine.backends.memories[self.tier].name(),

@@ -25,7 +25,7 @@ impl Runtime {
         let memories = engine.backends.memories.iter().enumerate();
         let reclaimers = memories.map(|(tier, memory)| {
             let engine = Arc::downgrade(&engine);
-            let reclaimer = Arc::new(Reclaimer { engine, tier });
+            let reclaimer = Arc::new(Reclaimer::new(engine, tier));
             (memory.backend).subscribe(Arc::downgrade(&reclaimer) as Weak<dyn Reclaim>);
             reclaimer
         });

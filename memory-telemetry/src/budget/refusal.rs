@@ -41,7 +41,7 @@ pub(super) fn explain(requester: &Account, shortage: Shortage, operation: &'stat
         }
         format!("the budget {name:?}")
     };
-    error.with_limit(limit, size(shortage.limit))
+    error.with_ceiling(limit, size(shortage.limit))
 }
 
 /// Names the holder's budget too, unless that is the one at `path`.

@@ -286,7 +286,7 @@ impl SlowPath<'_> {
             let error = Error::new(ErrorKind::OutOfMemory, "allocate", "");
             match self.limits.limit {
                 usize::MAX => error,
-                limit => error.with_limit("the pool's limit", limit),
+                limit => error.with_ceiling("the pool's limit", limit),
             }
         });
         let error = if error.backend().is_some() {

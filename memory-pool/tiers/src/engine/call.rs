@@ -14,7 +14,7 @@ use super::monitor::{Engine, Guard, is_in_callback};
 #[cfg(all(test, loom))]
 use crate::model::Parker;
 use crate::options::TierSet;
-use crate::plan::{Job, Planner, Request, Subject, Ticket, Work};
+use crate::plan::{Job, Patience, Planner, Request, Subject, Ticket, Work};
 use crate::state::{Grant, State};
 
 /// The longest that a call from inside a callback waits.
@@ -90,7 +90,12 @@ impl Submitted {
         waits_for_holders: bool,
         may_wait: bool,
     ) -> Self {
-        let request = Request::new(subject, accepted, may_wait);
+        let patience = match (may_wait, waits_for_holders) {
+            (false, _) => Patience::None,
+            (true, false) => Patience::Passes,
+            (true, true) => Patience::GivesWay,
+        };
+        let request = Request::new(subject, accepted, patience);
         Self {
             ticket: guard.submit(request, waits_for_holders),
             tier: accepted.first(),
@@ -157,8 +162,7 @@ fn block_on<W: Wait>(guard: &mut Guard<'_>, mut wait: W, deadline: Deadline) -> 
             guard.finish(outcome);
             continue;
         }
-        let is_resizing = (guard.state.tiers.iter()).any(|it| it.is_growing || it.releasing > 0);
-        let until = match is_late && is_resizing {
+        let until = match is_late && guard.state.is_resizing() {
             true => *last_chance.get_or_insert_with(|| RESIZE_TIME.into()),
             false => deadline,
         };

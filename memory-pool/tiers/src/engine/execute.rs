@@ -2,14 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::ptr;
+use std::task::Waker;
+use std::{mem, ptr};
 
 use memory_core_handles::Result;
 use memory_core_handles::internal::contain_panic;
 
 use super::transfer::Backends;
 use super::unwind::catch_panic;
-use crate::plan::{BufferCopy, Work};
+use crate::plan::{BufferCopy, Patience, Work};
 
 thread_local! {
     /// The stack and the tier from whose backend this thread is taking memory.
@@ -17,14 +18,20 @@ thread_local! {
 }
 
 /// The tier of `backends` that this thread is growing, if it is.
-pub(super) fn growing_tier(backends: &Backends) -> Option<usize> {
+pub(crate) fn growing_tier(backends: &Backends) -> Option<usize> {
     (GROWING.get()).and_then(|(stack, tier)| ptr::eq(stack, backends).then_some(tier))
 }
 
+/// A budget or a pool in whose queue a refused growth stays wakes `waker` when it may have room.
+///
 /// # Safety
 ///
 /// The work is that of a job which the planner of these backends made ready, and is done once.
-pub(super) unsafe fn execute(backends: &Backends, work: &mut Work) -> Result<()> {
+pub(super) unsafe fn execute(
+    backends: &Backends,
+    work: &mut Work,
+    waker: impl FnOnce() -> Waker,
+) -> Result<()> {
     let outer = GROWING.get();
     // SAFETY: the planner gives a job its ranges to itself, and makes it ready only after its streams.
     let outcome = catch_panic(|| unsafe {
@@ -33,11 +40,13 @@ pub(super) unsafe fn execute(backends: &Backends, work: &mut Work) -> Result<()>
             Work::Grow {
                 tier,
                 growth,
-                may_wait,
+                patience,
                 granted,
             } => {
                 GROWING.set(Some((backends, *tier)));
-                *granted = Some(backends.memories[*tier].grow(*growth, *may_wait)?);
+                // Its turn may end with this job, and no lock is held here.
+                let patience = mem::replace(patience, Patience::None);
+                *granted = Some(backends.memories[*tier].grow(*growth, &patience, waker)?);
             }
             Work::Release { tier, release } => backends.memories[*tier].release(release),
             Work::Compact { tier, plan, .. } => backends.compact(*tier, plan)?,

@@ -3,14 +3,17 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Waker;
 
-use memory_core_handles::internal::{ForkStamp, OnFork};
+use memory_core_handles::internal::wait::{Turn, in_turn};
+use memory_core_handles::internal::{ForkStamp, OnFork, lock};
 use memory_core_handles::{
     Allocation, Backend, Block, Deadline, ErrorKind, Label, Memory, Region, RegionMut, Request,
     Result, Span,
 };
 
 use crate::layout::Layout;
+use crate::plan::Patience;
 use crate::space::{Growth, GrowthKind, Release, Supply};
 
 /// No reservation takes more than this share of what `RLIMIT_AS` leaves, unless it must.
@@ -68,7 +71,8 @@ impl TierMemory {
     pub(super) unsafe fn grow(
         &self,
         growth: Growth,
-        may_wait: bool,
+        patience: &Patience,
+        waker: impl FnOnce() -> Waker,
     ) -> Result<(Range<usize>, Option<Allocation>)> {
         let unit = self.layout.supply.unit();
         let mut size = growth.most;
@@ -78,19 +82,29 @@ impl TierMemory {
         {
             size = size.min((room / ADDRESS_SHARE) as usize);
         }
-        loop {
-            size = (size / unit * unit).max(growth.least);
-            let mut request = Request::new(size).with_label(self.label);
-            // Spare bytes are not worth a wait.
-            if !may_wait || size > growth.least {
-                request = request.with_deadline(Deadline::NOW);
-            }
+        let ask = |size, may_wait: bool| {
+            let request = Request::new(size).with_label(self.label);
+            let request = if may_wait {
+                request
+            } else {
+                request.with_deadline(Deadline::NOW)
+            };
             // SAFETY: the size is whole units within the plan, and the caller vouches for that.
-            match unsafe { self.ask(growth.kind, request) } {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && size > growth.least => {
-                    size /= 4;
-                }
+            unsafe { self.ask(growth.kind, request) }
+        };
+        // Spare bytes are not worth a wait.
+        while size / unit * unit > growth.least {
+            match ask(size / unit * unit, false) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => size /= 4,
                 outcome => return outcome,
+            }
+        }
+        let attempt = || ask(growth.least, patience.may_wait());
+        match patience {
+            Patience::None | Patience::Passes => attempt(),
+            Patience::GivesWay => in_turn(Some(Deadline::NOW), attempt),
+            Patience::Queues { turn, .. } => {
+                (lock(turn).get_or_insert_with(|| Turn::new(waker()))).attempt(attempt)
             }
         }
     }

@@ -9,5 +9,6 @@ mod transfer;
 mod unwind;
 
 pub(super) use call::{acquire, acquire_async, settle, settle_async, shrink};
+pub(super) use execute::growing_tier;
 pub(super) use memory::TierMemory;
 pub(super) use monitor::{Engine, is_in_callback};

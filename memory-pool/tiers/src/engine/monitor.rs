@@ -117,6 +117,11 @@ impl Engine {
         is_essential
     }
 
+    fn waker(&self, cause: Cause) -> Waker {
+        let engine = self.this.clone();
+        Arc::new(Alarm { engine, cause }).into()
+    }
+
     fn work(&self) {
         let Ok(mut guard) = self.lock() else {
             return;
@@ -181,10 +186,20 @@ impl Drop for Engine {
     }
 }
 
-/// Wakes an engine, because a fence has stopped or a waiter's time has come.
+#[derive(Clone, Copy)]
+enum Cause {
+    /// A waiter's time has come.
+    Timer,
+    /// A fence has stopped.
+    Fence,
+    /// A backend may have room.
+    Room,
+}
+
+/// Wakes an engine.
 struct Alarm {
     engine: Weak<Engine>,
-    is_timer: bool,
+    cause: Cause,
 }
 
 impl Wake for Alarm {
@@ -192,13 +207,16 @@ impl Wake for Alarm {
         let Some(engine) = self.engine.upgrade() else {
             return;
         };
-        match engine.lock() {
-            Ok(mut guard) if self.is_timer => {
+        let Ok(mut guard) = engine.lock() else {
+            return;
+        };
+        match self.cause {
+            Cause::Timer => {
                 guard.shared().timer = None;
                 guard.ring();
             }
-            Ok(mut guard) => guard.jobs.has_fences_to_check = true,
-            Err(_) => {}
+            Cause::Fence => guard.jobs.has_fences_to_check = true,
+            Cause::Room => guard.retry_backends(),
         }
     }
 }
@@ -262,6 +280,8 @@ impl Guard<'_> {
                 self.unlocked(|| call.run());
                 self.state.tiers[call.tier].victims.end_policy_call(call);
                 self.state.changed = true;
+            } else if let Some(turns) = self.take_ended_turns() {
+                self.unlocked(|| contain_panic(|| drop(turns)));
             } else if let Some(wakers) = self.take_woken() {
                 let wake = |waker: Waker| contain_panic(|| waker.wake());
                 self.unlocked(|| wakers.into_iter().for_each(wake));
@@ -270,7 +290,10 @@ impl Guard<'_> {
             } else if let Some(time) = self.alarm()
                 && (self.shared().timer.as_ref()).is_none_or(|&(set, _)| time < set)
             {
-                let (old, alarm) = (self.shared().timer.replace((time, None)), self.waker(true));
+                let (old, alarm) = (
+                    self.shared().timer.replace((time, None)),
+                    self.engine.waker(Cause::Timer),
+                );
                 let timer = self.unlocked(|| {
                     drop(old);
                     Workers::get().wake_at(time.into(), alarm)
@@ -284,18 +307,16 @@ impl Guard<'_> {
         }
     }
 
-    fn waker(&self, is_timer: bool) -> Waker {
-        let engine = self.engine.this.clone();
-        Arc::new(Alarm { engine, is_timer }).into()
-    }
-
     /// Records fences for new jobs that wait for streams, and passes on those that need wait no more.
     fn check_fences(&mut self) {
         (
             self.jobs.has_fences_to_check,
             self.shared().is_checking_fences,
         ) = (false, true);
-        let (mut fenced, waker) = (std::mem::take(&mut self.jobs.fenced), self.waker(false));
+        let (mut fenced, waker) = (
+            std::mem::take(&mut self.jobs.fenced),
+            self.engine.waker(Cause::Fence),
+        );
         let poll = |job: &mut Job| {
             let poll = catch_panic(|| Ok(poll_fences(job, &mut Context::from_waker(&waker))));
             poll.unwrap_or_else(|error| {
@@ -324,9 +345,10 @@ impl Guard<'_> {
     }
 
     pub(super) fn execute(&mut self, mut job: Job) -> (Job, Result<()>) {
-        let backends = &self.engine.backends;
+        let engine = self.engine;
+        let (backends, waker) = (&engine.backends, || engine.waker(Cause::Room));
         // SAFETY: a job comes only from this engine's ready queue, and is consumed.
-        let outcome = self.unlocked(|| unsafe { execute(backends, &mut job.work) });
+        let outcome = self.unlocked(|| unsafe { execute(backends, &mut job.work, waker) });
         (job, outcome)
     }
 

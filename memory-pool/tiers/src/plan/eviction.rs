@@ -3,6 +3,7 @@
 use super::copy::{BufferCopy, Place};
 use super::job::{Job, Work};
 use super::jobs::JobQueue;
+use super::patience::Patience;
 use super::room::{Need, Room, RoomSearch};
 use crate::state::{Id, MAX_BATCH_LEN, State, Tier};
 
@@ -221,7 +222,7 @@ impl Evictor {
             total: len,
             expected: share,
             spare: 0,
-            may_wait: false,
+            patience: &Patience::None,
         };
         let (search, is_under_way) = &mut self.searches[index];
         let room = search.place(state, jobs, need);

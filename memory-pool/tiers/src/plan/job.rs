@@ -6,6 +6,7 @@ use memory_core_handles::internal::stream_id;
 use memory_core_handles::{Allocation, Error, ErrorKind, Operation, Result, Stream};
 
 use super::copy::{BufferCopy, take_streams};
+use super::patience::Patience;
 use crate::space::{Compaction, Growth, GrowthKind, Release};
 use crate::state::{Id, Motion, PendingFree, State};
 
@@ -17,9 +18,7 @@ pub(crate) enum Work {
     Grow {
         tier: usize,
         growth: Growth,
-        /// A budget beneath may wait for other holders to spill. A caller with a deadline has no
-        /// time for that, and a spill may be what those holders are waiting for.
-        may_wait: bool,
+        patience: Patience,
         granted: Option<(Range<usize>, Option<Allocation>)>,
     },
     Release {
@@ -54,13 +53,13 @@ impl Job {
         }
     }
 
-    pub(super) fn grow(state: &mut State, tier: usize, growth: Growth, may_wait: bool) -> Self {
+    pub(super) fn grow(state: &mut State, tier: usize, growth: Growth, patience: Patience) -> Self {
         state.tiers[tier].is_growing = true;
         let granted = None;
         let work = Work::Grow {
             tier,
             growth,
-            may_wait,
+            patience,
             granted,
         };
         Self::new(work, Vec::new())
@@ -91,7 +90,7 @@ impl Job {
     /// Whether it waits for no disk, device or other holder of memory.
     pub(crate) fn is_quick(&self, state: &State) -> bool {
         match self.work {
-            Work::Grow { may_wait, .. } => !may_wait,
+            Work::Grow { ref patience, .. } => !patience.may_wait(),
             Work::Compact { tier, .. } => state.tiers[tier].layout.is_addressable,
             Work::Copy { .. } => false,
             Work::Release { .. } | Work::Free(_) => true,

@@ -6,6 +6,7 @@ mod defragment;
 mod eviction;
 mod job;
 mod jobs;
+mod patience;
 mod planner;
 mod prefetch;
 mod refusal;
@@ -17,6 +18,7 @@ mod waiters;
 
 pub(crate) use copy::{BufferCopy, Checksum, Place};
 pub(crate) use job::{Job, Work};
+pub(crate) use patience::Patience;
 pub(crate) use planner::Planner;
 pub(crate) use request::{Request, Subject};
 pub(crate) use waiter::Ticket;

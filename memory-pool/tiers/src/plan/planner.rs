@@ -9,6 +9,7 @@ use slab::Slab;
 use super::eviction::Evictor;
 use super::job::Job;
 use super::jobs::JobQueue;
+use super::patience::SharedTurn;
 use super::prefetch::Prefetches;
 use super::request::Request;
 use super::shrink::{self, Shrink};
@@ -105,6 +106,14 @@ impl Planner {
         }
     }
 
+    /// A budget or a pool in which a request waits may have room now.
+    pub(crate) fn retry_backends(&mut self) {
+        // Otherwise the room may be this tier's own doing, and it would wake itself for ever.
+        if self.waiters.is_blocked() && !self.state.is_resizing() {
+            self.review_restrictions(Duration::ZERO);
+        }
+    }
+
     /// Lifts the restrictions on backends once they have lasted for `time`.
     fn review_restrictions(&mut self, time: Duration) {
         if !self.state.is_restricted() {
@@ -126,6 +135,11 @@ impl Planner {
 
     pub(crate) fn take_woken(&mut self) -> Option<Vec<Waker>> {
         (!self.waiters.woken.is_empty()).then(|| std::mem::take(&mut self.waiters.woken))
+    }
+
+    pub(crate) fn take_ended_turns(&mut self) -> Option<Vec<SharedTurn>> {
+        let turns = &mut self.waiters.ended_turns;
+        (!turns.is_empty()).then(|| std::mem::take(turns))
     }
 
     /// Pins a buffer that is in place, if that needs no waiting and passes nobody.
@@ -201,6 +215,11 @@ impl Planner {
             true => shrink::release_idle(&mut self.state, &mut self.jobs, tier, bytes),
             false => self.shrinks[tier].begin(&mut self.state, tier, bytes),
         }
+    }
+
+    /// The bytes that other holders' requests are waiting for, and that pins in `tier` withhold.
+    pub(crate) fn owed(&mut self, tier: usize) -> &mut usize {
+        &mut self.shrinks[tier].owed
     }
 
     /// Whether nothing is left to do in the background.

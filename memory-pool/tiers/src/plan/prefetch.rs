@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::copy::Place;
 use super::jobs::JobQueue;
+use super::patience::Patience;
 use super::room::{Need, Room, RoomSearch};
 use crate::options::TierSet;
 use crate::state::{Id, State};
@@ -64,7 +65,7 @@ impl Prefetches {
                     total: len,
                     expected: self.bytes,
                     spare: 0,
-                    may_wait: true,
+                    patience: &Patience::GivesWay,
                 };
                 match self.search.place(state, jobs, need) {
                     Room::At(addr) => jobs.fetch(state, id, Place { tier, addr }),

@@ -8,9 +8,11 @@ use crate::state::State;
 /// Whether waiting could ever give room for `bytes` in `tier`.
 pub(super) fn could_hold(state: &State, tier: usize, bytes: usize) -> bool {
     let tier = &state.tiers[tier];
-    // The limit that a backend names may be all that it has, as a budget's is, or only what is
-    // left, as a disk's is.
     let most = tier.last_error.as_ref().and_then(|refusal| {
+        if let Some(ceiling) = refusal.ceiling() {
+            return Some(ceiling.max(tier.map.held()));
+        }
+        // Any other limit may be only what is left, as a disk's is.
         let held = refusal.held().unwrap_or(0).max(tier.map.held());
         Some(refusal.limit()?.1.saturating_add(held))
     });

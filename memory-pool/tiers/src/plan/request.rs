@@ -4,6 +4,7 @@ use memory_core_handles::{Error, ErrorKind};
 
 use super::copy::Place;
 use super::jobs::JobQueue;
+use super::patience::Patience;
 use super::refusal;
 use super::room::{Need, Room, RoomSearch};
 use crate::Retention;
@@ -36,7 +37,7 @@ pub(crate) struct Request {
     pub(super) mode: Mode,
     new: Option<(Vec<usize>, Retention)>,
     pub(super) accepted: TierSet,
-    may_wait: bool,
+    pub(super) patience: Patience,
     /// It has pinned its buffers.
     pub(super) is_active: bool,
     /// The buffers that still need room, with the next one last, and their bytes in `tier`.
@@ -48,8 +49,7 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// With `may_wait`, a budget beneath may wait for other holders to spill.
-    pub(crate) fn new(subject: Subject, accepted: TierSet, may_wait: bool) -> Self {
+    pub(crate) fn new(subject: Subject, accepted: TierSet, patience: Patience) -> Self {
         let (ids, mode, new) = match subject {
             Subject::Existing(ids, mode) => (ids, mode, None),
             Subject::New(sizes, retention) => (Vec::new(), Mode::Write, Some((sizes, retention))),
@@ -59,7 +59,7 @@ impl Request {
             mode,
             new,
             accepted,
-            may_wait,
+            patience,
             is_active: false,
             missing: Vec::new(),
             missing_bytes: 0,
@@ -134,7 +134,7 @@ impl Request {
         Some(Self::new(
             Subject::New(sizes, retention),
             self.accepted,
-            true,
+            Patience::GivesWay,
         ))
     }
 
@@ -227,7 +227,7 @@ impl Request {
                         total: self.missing_bytes,
                         expected: self.missing_bytes,
                         spare: self.spare(state, id),
-                        may_wait: self.may_wait,
+                        patience: &self.patience,
                     };
                     match self.search.place(state, jobs, need) {
                         Room::At(addr) if self.new.is_some() => {

@@ -6,6 +6,7 @@
 use super::defragment::{Defragmenter, with_survey};
 use super::job::Job;
 use super::jobs::JobQueue;
+use super::patience::Patience;
 use crate::space::{Growth, Release, Supply, Target};
 use crate::state::{State, Tier};
 
@@ -18,7 +19,7 @@ const LEAST_BYTES_TO_MOVE: usize = 32 << 20;
 
 /// What a buffer needs of a tier.
 #[derive(Clone, Copy)]
-pub(super) struct Need {
+pub(super) struct Need<'a> {
     pub(super) tier: usize,
     pub(super) size: usize,
     /// The bytes, with this buffer's, that must all fit for it to be of any use.
@@ -27,7 +28,7 @@ pub(super) struct Need {
     pub(super) expected: usize,
     /// Bytes to leave free, unless only pins are in the way.
     pub(super) spare: usize,
-    pub(super) may_wait: bool,
+    pub(super) patience: &'a Patience,
 }
 
 pub(super) enum Room {
@@ -45,10 +46,20 @@ pub(super) struct RoomSearch {
     defragmenter: Defragmenter,
     /// It is giving idle memory back, so that the backend can give it again in one piece.
     is_exchanging: bool,
+    /// It has begun to. A backend that then refuses the piece may still grant it in parts, so to try
+    /// smaller growths again could go round for ever.
+    has_exchanged: bool,
 }
 
 impl RoomSearch {
-    pub(super) fn place(&mut self, state: &mut State, jobs: &mut JobQueue, need: Need) -> Room {
+    pub(super) fn place(&mut self, state: &mut State, jobs: &mut JobQueue, need: Need<'_>) -> Room {
+        let room = self.step(state, jobs, need);
+        self.has_exchanged =
+            matches!(room, Room::Pending(_)) && (self.has_exchanged || self.is_exchanging);
+        room
+    }
+
+    fn step(&mut self, state: &mut State, jobs: &mut JobQueue, need: Need<'_>) -> Room {
         let tier = &mut state.tiers[need.tier];
         let len = tier.footprint(need.size);
         if len == 0 {
@@ -90,7 +101,10 @@ impl RoomSearch {
                 return Room::Unavailable;
             }
             Some(Growth::by(&tier.map, beyond))
-        } else if let Some(growth) = smaller_than_refused(tier, len).filter(|_| headroom < len) {
+        } else if headroom < len
+            && !self.has_exchanged
+            && let Some(growth) = smaller_than_refused(tier, len)
+        {
             Some(growth)
         } else if unproven > 0 {
             Some(Growth::by(&tier.map, unproven))
@@ -103,7 +117,7 @@ impl RoomSearch {
         };
         match growth {
             Some(growth) => {
-                jobs.push(Job::grow(state, need.tier, growth, need.may_wait));
+                jobs.push(Job::grow(state, need.tier, growth, need.patience.clone()));
                 Room::Pending(0)
             }
             None => self.make(state, jobs, need, len, (!has_bytes).then_some(spare)),
@@ -115,7 +129,7 @@ impl RoomSearch {
         &mut self,
         state: &mut State,
         jobs: &mut JobQueue,
-        need: Need,
+        need: Need<'_>,
         len: usize,
         short: Option<usize>,
     ) -> Room {

@@ -15,7 +15,14 @@ pub(super) fn release_idle(state: &mut State, jobs: &mut JobQueue, index: usize,
 
 /// The progress of one tier towards its `shrink_target`.
 #[derive(Default)]
-pub(super) struct Shrink(Defragmenter);
+pub(super) struct Shrink {
+    defragmenter: Defragmenter,
+    /// While this is not zero, the tier gives back what is unpinned. To use it again would pass the
+    /// requests that wait for it.
+    pub(super) owed: usize,
+    /// The tier's pinned bytes when it last looked.
+    pinned: usize,
+}
 
 impl Shrink {
     pub(super) fn begin(&mut self, state: &mut State, index: usize, bytes: usize) {
@@ -27,6 +34,11 @@ impl Shrink {
     }
 
     pub(super) fn advance(&mut self, state: &mut State, jobs: &mut JobQueue, index: usize) {
+        let pinned = state.tiers[index].pinned;
+        let unpinned = std::mem::replace(&mut self.pinned, pinned).saturating_sub(pinned);
+        if let due @ 1.. = unpinned.min(self.owed) {
+            self.begin(state, index, due);
+        }
         let Some(target) = state.tiers[index].shrink_target else {
             return;
         };
@@ -37,7 +49,7 @@ impl Shrink {
                 let tier = &mut state.tiers[index];
                 (tier.shrink_target, tier.refused) = (None, 0);
                 tier.temporary_limit = tier.temporary_limit.min(tier.map.held());
-                *self = Self::default();
+                self.defragmenter = Defragmenter::default();
                 state.note_release();
             }
         }
@@ -73,6 +85,7 @@ impl Shrink {
         } else if tier.is_compacting {
             return Some(0);
         }
-        (self.0.pending_demand(tier)).or_else(|| self.0.release(state, jobs, index, excess))
+        (self.defragmenter.pending_demand(tier))
+            .or_else(|| self.defragmenter.release(state, jobs, index, excess))
     }
 }

@@ -8,6 +8,7 @@ use memory_core_handles::{Error, ErrorKind, Result};
 use slab::Slab;
 
 use super::jobs::JobQueue;
+use super::patience::SharedTurn;
 use super::request::{Request, Step};
 use super::waiter::{Holds, Phase, Ticket, Waiter};
 use crate::state::{Grant, Id, Mode, State};
@@ -32,6 +33,8 @@ pub(super) struct Waiters {
     copying: Vec<Ticket>,
     /// The wakers of requests that have their outcome, to be woken with no lock held.
     pub(super) woken: Vec<Waker>,
+    /// The turns of requests that have left their line, to be dropped with no lock held.
+    pub(super) ended_turns: Vec<SharedTurn>,
     /// When to look at the waiters again, though nothing else happens.
     pub(super) alarm: Option<Instant>,
 }
@@ -44,6 +47,7 @@ impl Waiters {
             lines: (0..tiers).map(|_| Line::default()).collect(),
             copying: Vec::new(),
             woken: Vec::new(),
+            ended_turns: Vec::new(),
             alarm: None,
         }
     }
@@ -202,6 +206,9 @@ impl Waiters {
                     let now = Instant::now();
                     match waiter.block(error, state.releases, now) {
                         Ok(until) => {
+                            if waiter.waits_for_holders {
+                                waiter.request.patience.start_queueing();
+                            }
                             holds = holds.or_else(|| Some((waiter.holds(now), now)));
                             self.set_alarm(until);
                             position += 1;
@@ -244,7 +251,8 @@ impl Waiters {
     }
 
     fn leave_line(&mut self, ticket: Ticket) {
-        let waiter = &self.all[ticket];
+        let waiter = &mut self.all[ticket];
+        self.ended_turns.extend(waiter.request.patience.take_turn());
         let line = &mut self.lines[waiter.request.accepted.first()];
         let position = line.tickets.iter().position(|&it| it == ticket);
         line.tickets

@@ -239,6 +239,10 @@ impl State {
         self.changed = true;
     }
 
+    pub(crate) fn is_resizing(&self) -> bool {
+        (self.tiers.iter()).any(|tier| tier.is_growing || tier.releasing > 0)
+    }
+
     /// Whether something has refused or failed that might not if it were tried again.
     pub(crate) fn is_restricted(&self) -> bool {
         !self.stuck_frees.is_empty() || self.tiers.iter().any(Tier::is_restricted)

@@ -29,6 +29,7 @@ mod passing;
 mod primitives;
 mod queue;
 mod request;
+mod turn;
 mod waiter;
 mod workers;
 
@@ -38,6 +39,7 @@ pub use lines::WaitStats;
 pub use passing::{Passing, SHORT_HOLD};
 pub use queue::WaitQueue;
 pub use request::OwnedRequest;
+pub use turn::Turn;
 pub use waiter::{
     FENCE_POLL, UPSTREAM_POLL, ask, can_wait, fence_wait, give_up_above_ceiling, is_awaited_again,
     is_first_attempt, is_held, is_reclaiming, joins, may_block, note_ceiling, poll_again,

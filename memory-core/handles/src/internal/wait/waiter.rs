@@ -45,6 +45,8 @@ pub(super) enum Mode {
     Poll,
     /// On a worker, for a future.
     Background,
+    /// Wherever the owner of a `Turn` likes. That owner sees every error.
+    Owned,
 }
 
 /// What to do after an attempt.
@@ -242,7 +244,10 @@ pub fn can_wait() -> bool {
 
 /// Whether the caller will never see this attempt's lack of memory, which so needs no explanation.
 pub fn will_retry() -> bool {
-    at_depth(0, |waiter| waiter.will_retry()).unwrap_or(false)
+    at_depth(0, |waiter| {
+        waiter.mode != Mode::Owned && waiter.will_retry()
+    })
+    .unwrap_or(false)
 }
 
 /// Like [`will_retry`], for a wrapper that lies between a future and the first layer that queues.
@@ -305,7 +310,7 @@ pub fn give_up_above_ceiling(size: usize, held: usize) -> bool {
 /// only polls.
 pub fn fence_wait(deadline: Deadline) -> Deadline {
     match at_depth(0, |waiter| waiter.mode) {
-        Some(Mode::Poll | Mode::Background) => Deadline::NOW,
+        Some(Mode::Poll | Mode::Background | Mode::Owned) => Deadline::NOW,
         _ => deadline.min(FENCE_WAIT.into()),
     }
 }
