@@ -25,6 +25,9 @@ def in_new_process(function):
     receiver, sender = context.Pipe(duplex=False)
 
     def run():
+        # PyTorch makes its thread pool anew after a fork, and aborts if two of autograd's threads
+        # race to do that.
+        torch.set_num_threads(1)
         try:
             sender.send(("returned", function()))
         except pytest.skip.Exception as skip:
