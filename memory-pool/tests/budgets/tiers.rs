@@ -9,6 +9,8 @@ use memory_host::HostBackend;
 use memory_pool::{Pool, TieredBuffer, Tiers};
 use memory_telemetry::{Budget, MemoryBudget};
 
+use crate::executor::{eventually, start};
+use crate::stacks::{Source, UNIT};
 use crate::{MIB, budget};
 
 const BUFFER: usize = MIB / 4;
@@ -84,4 +86,21 @@ fn tiers_that_spill_within_one_budget_fill_it_and_then_fail_cleanly() {
     assert!((48..=64).contains(&buffers.len()), "{}", buffers.len());
     assert!(budget.lease("neighbour", 8 << 20).is_err());
     assert_intact(&buffers);
+}
+
+#[test]
+fn a_request_gives_up_its_place_in_the_budget_once_only_pins_are_in_its_way() {
+    let budget = budget(32 * MIB);
+    let tiers = Tiers::builder().tier(budget.wrap("tiers", HostBackend::new()), 16 * MIB);
+    let tiers = tiers.build().unwrap();
+    let (_first, lease) = (tiers.alloc(6 * MIB), budget.lease("other", 20 << 20));
+    let source = Source::Tiers(tiers.clone(), budget);
+    let _waiting = start(source.take_async(10 * MIB / UNIT));
+    eventually(|| source.has_waiter());
+    let _second = tiers.alloc(MIB).unwrap();
+    drop(lease);
+    eventually(|| !source.has_waiter());
+    // A line in which somebody still waited would let others pass too, but only for a second.
+    thread::sleep(Duration::from_millis(1200));
+    assert!(!source.has_waiter());
 }

@@ -78,6 +78,21 @@ fn a_set_just_above_the_budget_fails_and_does_not_wait() {
     assert!(!deadline.has_passed());
 }
 
+#[test]
+fn a_set_that_waits_does_not_fetch_its_first_buffers_again_and_again() {
+    for (capacity, leased, pinned) in [(1024, 160, 0), (256, 0, 160)] {
+        let limited = budget("waited for", 256);
+        let tiers = over_disk(&limited, capacity);
+        let _lease = limited.lease("other", (leased * UNIT) as u64).unwrap();
+        let buffers = units(&tiers, 512, Kept);
+        let _pin = tiers.alloc(pinned * UNIT).unwrap();
+        let soon = PinOptions::new().with_deadline(Duration::from_millis(500));
+        assert!(tiers.read_all(&buffers[..128], soon).is_err());
+        let read = tiers.stats()[1].bytes_out as usize / UNIT;
+        assert!(read <= 2 * 128, "{read} buffers were read");
+    }
+}
+
 /// A pool may grant many small chunks and yet refuse one of their sum.
 #[test]
 fn mixed_sizes_pass_through_a_tier_of_chunks_that_only_its_backend_limits() {

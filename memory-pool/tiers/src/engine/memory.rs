@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use memory_core_handles::internal::wait::{Turn, in_turn};
-use memory_core_handles::internal::{ForkStamp, OnFork, lock};
+use memory_core_handles::internal::{ForkStamp, OnFork};
 use memory_core_handles::{
     Allocation, Backend, Block, Deadline, ErrorKind, Label, Memory, Region, RegionMut, Request,
     Result, Span,
@@ -103,9 +103,13 @@ impl TierMemory {
         match patience {
             Patience::None | Patience::Passes => attempt(),
             Patience::GivesWay => in_turn(Some(Deadline::NOW), attempt),
-            Patience::Queues { turn, .. } => {
-                (lock(turn).get_or_insert_with(|| Turn::new(waker()))).attempt(attempt)
-            }
+            Patience::Queues { turn, .. } => match turn.try_lock() {
+                Ok(mut turn) => turn
+                    .get_or_insert_with(|| Turn::new(waker()))
+                    .attempt(attempt),
+                // Another tier is growing in this turn, perhaps further up this thread's stack.
+                Err(_) => attempt(),
+            },
         }
     }
 

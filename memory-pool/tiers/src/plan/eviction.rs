@@ -220,6 +220,7 @@ impl Evictor {
             tier: index,
             size,
             total: len,
+            proves_total: false,
             expected: share,
             spare: 0,
             patience: &Patience::None,

@@ -30,18 +30,21 @@ impl Patience {
         }
     }
 
-    pub(super) fn start_queueing(&mut self) {
-        if !matches!(self, Self::Queues { .. }) {
-            let (turn, may_wait) = (SharedTurn::default(), self.may_wait());
-            *self = Self::Queues { turn, may_wait };
-        }
+    pub(super) fn start_queueing(&mut self, turn: SharedTurn) {
+        let may_wait = self.may_wait();
+        *self = Self::Queues { turn, may_wait };
     }
 
-    /// Ends its waiting.
-    pub(super) fn take_turn(&mut self) -> Option<SharedTurn> {
-        match std::mem::replace(self, Self::None) {
-            Self::Queues { turn, .. } => Some(turn),
-            _ => None,
-        }
+    pub(super) fn stop_queueing(&mut self) -> Option<SharedTurn> {
+        let Self::Queues { turn, may_wait } = self else {
+            return None;
+        };
+        let turn = turn.clone();
+        *self = if *may_wait {
+            Self::GivesWay
+        } else {
+            Self::None
+        };
+        Some(turn)
     }
 }

@@ -63,6 +63,7 @@ impl Prefetches {
                     tier,
                     size,
                     total: len,
+                    proves_total: false,
                     expected: self.bytes,
                     spare: 0,
                     patience: &Patience::GivesWay,

@@ -46,6 +46,7 @@ pub(crate) struct Request {
     pub(super) tier: usize,
     search: RoomSearch,
     retries: u8,
+    has_lacked_room: bool,
 }
 
 impl Request {
@@ -66,6 +67,7 @@ impl Request {
             tier: accepted.first(),
             search: RoomSearch::default(),
             retries: 0,
+            has_lacked_room: false,
         }
     }
 
@@ -152,13 +154,13 @@ impl Request {
                 }
                 None => {}
             }
-            let next = self.accepted.iter().find(|&tier| tier > self.tier);
-            if let Some(tier) = next.filter(|_| self.is_active) {
+            if let Some(tier) = self.next_tier().filter(|_| self.is_active) {
                 self.search = RoomSearch::default();
                 self.aim_at(state, tier);
                 continue;
             }
             self.deactivate(state);
+            self.has_lacked_room = true;
             if self.retries < RETRIES && state.is_restricted() {
                 self.retries += 1;
                 state.lift_restrictions();
@@ -170,6 +172,10 @@ impl Request {
                 false => Step::Failed(self.no_room(state)),
             };
         }
+    }
+
+    fn next_tier(&self) -> Option<usize> {
+        self.accepted.iter().find(|&tier| tier > self.tier)
     }
 
     /// Pins its buffers, unless it has. Otherwise the result is that of [`place`](Self::place).
@@ -225,6 +231,10 @@ impl Request {
                         tier,
                         size,
                         total: self.missing_bytes,
+                        // Otherwise a set that waits would fetch its first buffers at every retry.
+                        proves_total: self.has_lacked_room
+                            && self.missing.len() > 1
+                            && self.next_tier().is_none(),
                         expected: self.missing_bytes,
                         spare: self.spare(state, id),
                         patience: &self.patience,

@@ -24,6 +24,8 @@ pub(super) struct Need<'a> {
     pub(super) size: usize,
     /// The bytes, with this buffer's, that must all fit for it to be of any use.
     pub(super) total: usize,
+    /// The tier must hold memory for all of those before this buffer takes any.
+    pub(super) proves_total: bool,
     /// The bytes for which it is worth growing at once.
     pub(super) expected: usize,
     /// Bytes to leave free, unless only pins are in the way.
@@ -75,7 +77,11 @@ impl RoomSearch {
         // A backend that has refused before may not grant the spare bytes, so they are taken now.
         let is_doubted = spare > 0 && tier.stats.refusals > 0 && !self.is_exchanging;
         let unproven = (tier.map.used() + len + spare).saturating_sub(tier.map.held());
-        let unproven = if is_doubted && has_bytes { unproven } else { 0 };
+        let mut unproven = if is_doubted && has_bytes { unproven } else { 0 };
+        let least = tier.unevictable.saturating_add(need.total);
+        if need.proves_total && !self.has_exchanged {
+            unproven = unproven.max(least.saturating_sub(tier.map.held().min(tier.capacity())));
+        }
         if has_bytes
             && unproven == 0
             && tier.shrink_target.is_none()
@@ -91,7 +97,6 @@ impl RoomSearch {
             return Room::Pending(0);
         }
 
-        let least = tier.unevictable.saturating_add(need.total);
         let headroom = tier.headroom();
         let growth = if least > tier.capacity() {
             return Room::Unavailable;

@@ -24,6 +24,8 @@ struct Line {
     impatient: usize,
     /// The first has needed pins to end, so even requests that need no room must queue.
     is_closed: bool,
+    /// The one that has the line's turn at a budget or a pool beneath.
+    queueing: Option<Ticket>,
 }
 
 pub(super) struct Waiters {
@@ -33,7 +35,7 @@ pub(super) struct Waiters {
     copying: Vec<Ticket>,
     /// The wakers of requests that have their outcome, to be woken with no lock held.
     pub(super) woken: Vec<Waker>,
-    /// The turns of requests that have left their line, to be dropped with no lock held.
+    /// The turns that no request needs any more, to be dropped with no lock held.
     pub(super) ended_turns: Vec<SharedTurn>,
     /// When to look at the waiters again, though nothing else happens.
     pub(super) alarm: Option<Instant>,
@@ -206,10 +208,10 @@ impl Waiters {
                     let now = Instant::now();
                     match waiter.block(error, state.releases, now) {
                         Ok(until) => {
-                            if waiter.waits_for_holders {
-                                waiter.request.patience.start_queueing();
+                            if holds.is_none() {
+                                holds = Some((waiter.holds(now), now));
+                                self.pass_turn(state, tier, ticket);
                             }
-                            holds = holds.or_else(|| Some((waiter.holds(now), now)));
                             self.set_alarm(until);
                             position += 1;
                             continue;
@@ -223,6 +225,29 @@ impl Waiters {
         }
         let line = &mut self.lines[tier];
         line.is_closed = (line.tickets.front()).is_some_and(|&it| self.all[it].obstacle.is_some());
+    }
+
+    /// Gives the line's turn to its first waiter, which is blocked, if a backend is in its way. A
+    /// waiter behind it makes no attempts, so its place would only hold up others, the first included.
+    fn pass_turn(&mut self, state: &State, line: usize, first: Ticket) {
+        let turn = self.take_turn(line);
+        let Waiter {
+            request,
+            waits_for_holders,
+            ..
+        } = &mut self.all[first];
+        let is_refused = |tier: usize| state.tiers[tier].last_error.is_some();
+        if *waits_for_holders && request.accepted.iter().any(is_refused) {
+            request.patience.start_queueing(turn.unwrap_or_default());
+            self.lines[line].queueing = Some(first);
+        } else {
+            self.ended_turns.extend(turn);
+        }
+    }
+
+    fn take_turn(&mut self, line: usize) -> Option<SharedTurn> {
+        let ticket = self.lines[line].queueing.take()?;
+        self.all[ticket].request.patience.stop_queueing()
     }
 
     /// Asks for the room of the first waiter in a line, and of those behind it that fit with it.
@@ -251,9 +276,12 @@ impl Waiters {
     }
 
     fn leave_line(&mut self, ticket: Ticket) {
-        let waiter = &mut self.all[ticket];
-        self.ended_turns.extend(waiter.request.patience.take_turn());
-        let line = &mut self.lines[waiter.request.accepted.first()];
+        let tier = self.all[ticket].request.accepted.first();
+        if self.lines[tier].queueing == Some(ticket) {
+            let turn = self.take_turn(tier);
+            self.ended_turns.extend(turn);
+        }
+        let (waiter, line) = (&self.all[ticket], &mut self.lines[tier]);
         let position = line.tickets.iter().position(|&it| it == ticket);
         line.tickets
             .remove(position.expect("a queued request is in its line"));
