@@ -122,7 +122,9 @@ impl Model {
                 }
             }
             16 => _ = self.tiers.prefetch(set(), how).unwrap(),
-            17 => self.set_faulty(!self.is_faulty && seed.is_multiple_of(3)),
+            17 if self.faults.injected() > 0 => {
+                self.set_faulty(!self.is_faulty && seed.is_multiple_of(3))
+            }
             _ => self.unpin(),
         }
     }
