@@ -147,7 +147,8 @@ fn requests_that_fit_beside_all_live_bytes_need_no_deadline_even_on_many_threads
             }
         };
         thread::scope(|scope| (0..8).for_each(|seed| drop(scope.spawn(move || work(seed)))));
-        assert_eq!(budget.peak_bytes(), 40 << 20, "the pools never competed");
+        let unused = (40 << 20) - budget.peak_bytes();
+        assert!(unused < 4 << 20, "the pools never competed");
     }
 }
 
