@@ -149,7 +149,7 @@ fn requests_that_fit_beside_all_live_bytes_need_no_deadline_even_on_many_threads
         // On a busy machine the threads of one round may hardly overlap, and then do not compete.
         crate::executor::eventually(|| {
             thread::scope(|scope| (0..8).for_each(|seed| drop(scope.spawn(move || work(seed)))));
-            budget.peak_bytes() > 36 << 20
+            budget.peak_bytes() == 40 << 20
         });
     }
 }
